@@ -1,0 +1,46 @@
+from .agents.agent import Agent as Agent
+from .agents.context import ToolContext as ToolContext
+from .agents.output import AgentOutput as AgentOutput
+from .agents.tools import (
+    BaseTool as BaseTool,
+    StructuredTool as StructuredTool,
+    ToolConfirmation as ToolConfirmation,
+    tool as tool,
+)
+from .crews.crew import Crew as Crew, Process as Process
+from .crews.output import CrewOutput as CrewOutput, TaskOutput as TaskOutput
+from .crews.task import Task as Task
+from .errors import (
+    CrewrtError as CrewrtError,
+    FatalToolError as FatalToolError,
+    HumanFeedbackPending as HumanFeedbackPending,
+    LLMError as LLMError,
+)
+from .events.bus import BaseEventListener as BaseEventListener, event_bus as event_bus
+from .llm.model import LLM as LLM
+from .llm.registry import (
+    register_llm_provider as register_llm_provider,
+    unregister_llm_provider as unregister_llm_provider,
+)
+from .resources import aclose as aclose
+from .runtime.answers import (
+    Approve as Approve,
+    Deny as Deny,
+    HumanRequest as HumanRequest,
+    Rerun as Rerun,
+    Result as Result,
+)
+from .runtime.effects import step as step
+from .runtime.questions import leave_pending as leave_pending
+from .runtime.stream import (
+    CrewStreamingOutput as CrewStreamingOutput,
+    FlowStreamingOutput as FlowStreamingOutput,
+    RunStream as RunStream,
+    StreamChunk as StreamChunk,
+)
+from .state.config import CheckpointConfig as CheckpointConfig
+from .state.graph import EventNode as EventNode, EventRecord as EventRecord
+from .state.history import RuntimeState as RuntimeState
+from .state.jsonl import JsonProvider as JsonProvider
+from .state.sqlite import SqliteProvider as SqliteProvider
+from .usage import UsageMetrics as UsageMetrics

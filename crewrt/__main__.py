@@ -1,0 +1,3 @@
+from crewrt.cli import main
+
+main(prog_name="crewrt")

@@ -1,0 +1,226 @@
+"""A tool call as a step: checks, hooks, approval, the call itself, and the text that goes back to the model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from inspect import Parameter, signature
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import to_json
+
+from crewrt import events, hooks
+from crewrt.agents.context import ToolContext
+from crewrt.agents.signatures import legal_name
+from crewrt.agents.tools import BaseTool
+from crewrt.definition import list_problems
+from crewrt.errors import FatalError, HookAborted, HookError, HumanFeedbackPending
+from crewrt.llm.messages import Message, ToolCall
+from crewrt.runtime.answers import Result
+from crewrt.runtime.effects import Effect
+from crewrt.runtime.journal import fingerprint_of
+from crewrt.runtime.step import describe
+from crewrt.threads import call_user
+
+
+@dataclass(slots=True)
+class ToolOutcome:
+    text: str
+    is_error: bool = False
+    is_answer: bool = False
+
+
+class Refused(Exception):
+    """The call is not run, and the model is told why."""
+
+
+class ToolUse(Effect[ToolOutcome]):
+    kind = "tool"
+    completed_type = "tool_usage_finished"
+
+    _refusal: str | None = None
+
+    def __init__(self, call: ToolCall, tools: Mapping[str, BaseTool]) -> None:
+        self.call, self.arguments = call, call.arguments
+        self._tools = tools
+        self._tool = tools.get(call.name) or tools.get(legal_name(call.name))
+        self.label = self._tool.spec.name if self._tool else call.name
+
+    @property
+    def tool(self) -> BaseTool:
+        if self._tool is None:
+            raise Refused(f"There is no tool {self.call.name!r}. The tools are: {', '.join(self._tools) or 'none'}.")
+        return self._tool
+
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.label, self.call.arguments)
+
+    async def prepare(self) -> None:
+        try:
+            await self._admit(self.call.arguments)
+        except Refused as refusal:
+            self._refusal = str(refusal)
+
+    async def execute(self) -> ToolOutcome:
+        if self._refusal is not None:
+            return ToolOutcome(self._refusal, is_error=True)
+        tool = self.tool
+        try:
+            self._check_limit()
+            # A request that was made is honoured, even if the predicate has changed its mind since.
+            if tool.requires_approval or self.path_of("approval") in self.run.journal.latest:
+                await self._seek_approval()
+                self._check_limit()
+        except Refused as refusal:
+            return ToolOutcome(str(refusal), is_error=True)
+        after = self._hooks(hooks.after_tool_call)
+        if after and not self.shows_drafts():
+            self.withheld = True
+        self.idempotent = tool.idempotent
+        result = await self.act_once(self.arguments)
+        outcome = result if isinstance(result, ToolOutcome) else ToolOutcome(as_text(result))
+        if after:
+            try:
+                outcome.text = (await self._consult(hooks.after_tool_call, after, outcome.text)).tool_result or ""
+            except Refused as refusal:
+                return ToolOutcome(str(refusal), is_error=True)
+        outcome.is_answer = tool.result_as_answer and not outcome.is_error
+        return outcome
+
+    async def act(self) -> ToolOutcome:
+        tool, keywords = self.tool, self._keywords
+        if tool.context_parameter:
+            keywords = {**keywords, tool.context_parameter: ToolContext(self)}
+        try:
+            return ToolOutcome(as_text(await call_user(tool.function, **keywords)))
+        except (FatalError, HumanFeedbackPending):
+            raise
+        except (Exception, SystemExit) as error:
+            for fatal in _fatal_errors(error):
+                raise fatal from None
+            return ToolOutcome(as_text(describe(error)), is_error=True)
+
+    async def _admit(self, arguments: dict[str, Any]) -> None:
+        """Hooks see only valid arguments, and what they leave must be valid too."""
+        if self._tool and self.call.problem:
+            raise Refused(self.call.problem)
+        self._accept(arguments)
+        if before := self._hooks(hooks.before_tool_call):
+            self.arguments = {**arguments, **_plain(self._keywords, arguments)}
+            self._accept((await self._consult(hooks.before_tool_call, before, None)).tool_input)
+
+    def _accept(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+        if any(type(value) in (list, dict) for value in arguments.values()):
+            arguments = deepcopy(arguments)  # the tool may change them, and the journal's must stay as they were
+        try:
+            self._keywords = self.tool.validate_arguments(arguments)
+        except ValidationError as error:
+            raise Refused(
+                f"Invalid arguments for {self.label}. {list_problems(error)}. Fix them and call again."
+            ) from None
+
+    def _check_limit(self) -> None:
+        limit, journal = self.tool.max_usage_count, self.run.journal
+        if limit is not None and self.path not in journal.attempts and journal.tool_uses.get(self.label, 0) >= limit:
+            raise Refused(f"{self.label} has reached its usage limit of {limit} calls. Go on without it.")
+
+    async def _seek_approval(self) -> None:
+        from crewrt.runtime.questions import Question
+
+        rule = self.tool.requires_approval
+        if callable(rule) and self.path_of("approval") not in self.run.journal.latest:
+            try:
+                if not await _apply(rule, self._keywords):
+                    return
+            except Exception as error:
+                raise HookError(f"The requires_approval of {self.label} raised {describe(error)}.") from error
+        message = self.tool.approval_message or f"Allow this call to {self.label}?"
+        question = Question(
+            "approval", message, about=self.fingerprint(), tool_name=self.label, arguments=self.arguments
+        )
+        answer = await question.perform(self, "approval")
+        if not answer["approved"]:
+            raise Refused(f"A person denied this call, so it was not run. {answer['reason']}".strip())
+        if answer.get("edited"):
+            await self._admit(answer["arguments"])
+        else:
+            self._accept(answer["arguments"])
+
+    def _hooks(self, point: hooks.HookPoint) -> Sequence[hooks.Hook]:
+        return point.hooks_for(self.cast.agent, self.cast.names.get("agent_role"), (self.label, self.tool.name))
+
+    async def _consult(
+        self, point: hooks.HookPoint, chain: Sequence[hooks.Hook], result: str | None
+    ) -> hooks.ToolCallHookContext:
+        arguments = deepcopy(self.arguments)
+        context = hooks.ToolCallHookContext(
+            **self.hook_fields(), tool=self.tool, tool_name=self.label, tool_input=arguments, tool_result=result
+        )
+        try:
+            await point.run(chain, context)
+        except HookAborted as refusal:
+            what = "This call was blocked" if result is None else "The call ran, but its result was withheld"
+            raise Refused(f"{what} by a hook. {refusal}".strip()) from None
+        return context
+
+    def message(self, outcome: ToolOutcome) -> Message:
+        if outcome.is_error:
+            return {"role": "tool", "tool_call_id": self.call.id, "content": f"Error: {outcome.text}", "is_error": True}
+        return {"role": "tool", "tool_call_id": self.call.id, "content": outcome.text}
+
+    def decode(self, value: Any) -> ToolOutcome:
+        return ToolOutcome(**value)
+
+    def emit_started(self) -> None:
+        self._emit(events.ToolUsageStartedEvent)
+
+    def emit_completed(self, result: ToolOutcome) -> None:
+        if result.is_error:
+            self.emit_failed(result.text)
+        else:
+            self._emit(events.ToolUsageFinishedEvent, output=result.text)
+
+    def emit_failed(self, error: str) -> None:
+        self._emit(events.ToolUsageErrorEvent, error=error)
+
+    def _emit(self, cls: "type[events.BaseEvent]", **fields: Any) -> None:
+        self.emit(cls, tool_name=self.label, tool_args=self.arguments, call_id=self.call.id, **fields)
+
+
+def as_text(result: Any) -> str:
+    if isinstance(result, Result):
+        result = result.value
+    if isinstance(result, bytes):
+        return result.decode(errors="replace")
+    if isinstance(result, str):
+        return result if result.isascii() else result.encode(errors="replace").decode()  # no lone surrogates
+    if result is None:
+        return ""
+    if isinstance(raw := getattr(result, "raw", None), str):  # the output of another agent or crew
+        return raw
+    try:
+        return to_json(result, fallback=str).decode()
+    except ValueError:
+        return as_text(str(result))
+
+
+def _plain(keywords: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The plain values as the tool will get them, so that a hook that tests `cents > 100` is not passed "5000"."""
+    return {name: value for name, value in keywords.items() if name in given and type(value) in (int, float, bool)}
+
+
+def _fatal_errors(error: BaseException) -> Sequence[BaseException]:
+    """Those inside a group, from a tool that uses a task group."""
+    if isinstance(error, BaseExceptionGroup):
+        return [fatal for inner in error.exceptions for fatal in _fatal_errors(inner)]
+    return [error] if isinstance(error, FatalError) else []
+
+
+async def _apply(predicate: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+    parameters = signature(predicate).parameters
+    if any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return await call_user(predicate, **keywords)
+    if len(parameters) == 1 and not parameters.keys() <= keywords.keys():
+        return await call_user(predicate, dict(keywords))
+    return await call_user(predicate, **{name: keywords[name] for name in parameters if name in keywords})

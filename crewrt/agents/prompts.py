@@ -1,0 +1,45 @@
+"""Our own words to the model. They are part of each step's fingerprint: changing them stops saved runs resuming."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import to_json
+
+from crewrt.agents.placeholders import fill
+from crewrt.llm.messages import Schema
+
+if TYPE_CHECKING:
+    from crewrt.agents.agent import Agent
+
+ANSWER_NOW = "No more tools can be used. Give your best final answer now, from what you have."
+FIX_STRUCTURE = "That answer does not match the JSON Schema: {problem}. Reply with the corrected JSON and nothing else."
+USE_FEEDBACK = "A person reviewed your answer and said:\n{feedback}\n\nGive the full, revised answer."
+CONTEXT_DIVIDER = "\n\n----------\n\n"
+
+
+def system_prompt(agent: "Agent", inputs: Mapping[str, Any] | None, output: Schema | None) -> str:
+    parts = []
+    if agent.role:
+        parts.append(f"You are {fill(agent.role, inputs).strip()}.")
+    if agent.backstory:
+        parts.append(fill(agent.backstory, inputs).strip())
+    if agent.goal:
+        parts.append(f"Your goal: {fill(agent.goal, inputs).strip()}")
+    if agent.instructions:
+        parts.append(fill(agent.instructions, inputs).strip())
+    if output:
+        parts.append(output.derive(_ask_for_json))
+    return "\n".join(parts)
+
+
+def task_prompt(description: str, expected_output: str, context: str) -> str:
+    prompt = description.strip()
+    if expected_output:
+        prompt += f"\n\nExpected output: {expected_output.strip()}"
+    if context:
+        prompt += f"\n\nUse these results of earlier tasks:\n{context}"
+    return prompt
+
+
+def _ask_for_json(output: Schema) -> str:
+    return f"Your final answer must be only JSON that matches this JSON Schema:\n{to_json(output.parameters).decode()}"

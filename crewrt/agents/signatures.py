@@ -1,0 +1,156 @@
+"""Work out a tool's name, description and arguments from a function or a JSON Schema."""
+
+import inspect
+import re
+import unicodedata
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from hashlib import sha256
+from inspect import Parameter
+from typing import Annotated, Any, Literal, get_args, get_type_hints
+from weakref import WeakKeyDictionary
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
+from pydantic.fields import FieldInfo
+
+from crewrt.agents.context import ToolContext
+from crewrt.errors import ConfigurationError
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    description: str
+    arguments: type[BaseModel]
+
+
+_signatures: "WeakKeyDictionary[Any, dict[bool, Signature]]" = WeakKeyDictionary()
+
+
+def signature_of(function: Callable[..., Any], descriptions: Mapping[str, str] | None = None) -> Signature:
+    """Built once for each function, since agents are often made anew for each request."""
+    underlying = getattr(function, "__func__", function)
+    if descriptions or not inspect.isfunction(underlying):
+        return _inspect(function, descriptions or {})
+    known, is_bound = _signatures.setdefault(underlying, {}), underlying is not function
+    if is_bound not in known:
+        known[is_bound] = _inspect(function, {})
+    return known[is_bound]
+
+
+def context_parameter(function: Callable[..., Any]) -> str | None:
+    """The parameter that is typed `ToolContext`, if there is one."""
+    annotations = getattr(_annotated(function), "__annotations__", {})
+    return next((name for name, hint in annotations.items() if name != "return" and _is_context(hint)), None)
+
+
+def _is_context(hint: Any) -> bool:
+    if isinstance(hint, str):
+        return re.search(r"\bToolContext\b", hint) is not None
+    return hint is ToolContext or ToolContext in get_args(hint)
+
+
+def _annotated(function: Any) -> Any:
+    while isinstance(function, partial):
+        function = function.func
+    return function if inspect.isroutine(function) else function.__call__
+
+
+def _inspect(function: Callable[..., Any], descriptions: Mapping[str, str]) -> Signature:
+    source = _annotated(function)
+    description, documented = _read_docstring(
+        inspect.getdoc(source if source.__name__ != "__call__" else function) or ""
+    )
+    # What a partial has fixed, and the context, are not the model's to choose.
+    hidden = {context_parameter(function), *(function.keywords if isinstance(function, partial) else ())}
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in hidden]
+    try:
+        hints = get_type_hints(source, include_extras=True)
+        fields = {
+            p.name: _field(hints.get(p.name, Any), p.default, descriptions.get(p.name) or documented.get(p.name))
+            for p in parameters
+            if p.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+        }
+        takes_any = any(p.kind is Parameter.VAR_KEYWORD for p in parameters) and not fields
+        model = _model(source.__name__, fields, "allow" if takes_any else "forbid")
+    except (NameError, PydanticUserError) as error:
+        raise ConfigurationError(
+            f"The parameters of the tool {source.__name__!r} can't be described to a model. Use plain types or "
+            f"pydantic models that are defined at module level. {str(error).splitlines()[0]}"
+        ) from None
+    if any(p.kind is Parameter.POSITIONAL_ONLY for p in parameters):
+        raise ConfigurationError(
+            f"The tool {source.__name__!r} is called by keyword. Remove the / from its parameters."
+        )
+    return Signature(description, model)
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    if "\n" in text:
+        from docstring_parser import ParseError, parse
+
+        with suppress(ParseError):
+            if (parsed := parse(text)).params:
+                notes = [
+                    f"{meta.args[0].capitalize()}: {meta.description}"
+                    for meta in parsed.meta
+                    if meta not in parsed.params
+                ]
+                description = "\n".join([(parsed.description or "").strip(), *notes]).strip()
+                return description, {p.arg_name: p.description for p in parsed.params if p.description}
+    return text.strip(), {}
+
+
+def _field(hint: Any, default: Any, description: str | None) -> tuple[Any, Any]:
+    description = description or next(
+        (note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)), None
+    )
+    if description and not (isinstance(default, FieldInfo) and default.description):
+        hint = Annotated[hint, Field(description=description)]
+    return hint, ... if default is Parameter.empty else default
+
+
+def _model(name: str, fields: dict[str, tuple[Any, Any]], extra: Literal["allow", "forbid"]) -> type[BaseModel]:
+    """A parameter whose name pydantic keeps for itself, such as `json` or `_id`, lives on as an alias."""
+    safe: dict[str, Any] = {}
+    for key, (hint, default) in fields.items():
+        if key.startswith(("_", "model_")) or hasattr(BaseModel, key) or not key.isidentifier():
+            safe[f"{ALIASED}{len(safe)}"] = Annotated[hint, Field(alias=key)], default
+        else:
+            safe[key] = hint, default
+    return create_model(name, __config__=ConfigDict(extra=extra), **safe)
+
+
+ALIASED = "aliased__"
+_JSON_TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
+
+
+def as_json_schema(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Take a JSON Schema, or the short form `{name: {"type": ..., "required": True}}`."""
+    if given.get("type") == "object":
+        return {"properties": {}, **given}
+    properties = {
+        name: {key: value for key, value in spec.items() if key != "required"} for name, spec in given.items()
+    }
+    return {"type": "object", "properties": properties, "required": [n for n, s in given.items() if s.get("required")]}
+
+
+def model_for(name: str, schema: Mapping[str, Any]) -> type[BaseModel]:
+    """Checks the names, types and choices of the top-level arguments."""
+    fields = {}
+    for key, spec in schema["properties"].items():
+        hint: Any = Literal[tuple(spec["enum"])] if "enum" in spec else _JSON_TYPES.get(str(spec.get("type")), Any)
+        fields[key] = (hint, ...) if key in schema.get("required", ()) else (hint | None, None)
+    return _model(name, fields, "allow" if schema.get("additionalProperties", not fields) else "forbid")
+
+
+def legal_name(name: str) -> str:
+    """A name that all providers accept: `Search the Web!` becomes `search_the_web`."""
+    folded = unicodedata.normalize("NFKD", name)
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", folded.encode("ascii", "ignore").decode())
+    legal = re.sub(r"[^a-z0-9]+", "_", re.sub(r"['\"]", "", words.lower())).strip("_")
+    lost_letters = any(char.isalnum() and not char.isascii() for char in folded)
+    if lost_letters or not legal or len(legal) + legal[0].isdigit() > 64:
+        legal = f"{legal[:54] or 'tool'}_{sha256(name.encode()).hexdigest()[:8]}"
+    return f"_{legal}" if legal[0].isdigit() else legal

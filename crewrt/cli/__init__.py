@@ -1,0 +1,24 @@
+"""The command line. Commands import the runtime when they run, so that `--help` is quick."""
+
+from typing import Any
+
+import click
+
+from crewrt.cli.demo import demo
+from crewrt.cli.runs import runs
+from crewrt.console import printable
+from crewrt.errors import CrewrtError
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CrewrtError as error:
+            raise click.ClickException(printable(str(error))) from None
+
+
+@click.group(cls=Commands, commands=[demo, runs], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="crewrt")
+def main() -> None:
+    """An async-first, event-driven agent runtime."""

@@ -1,0 +1,1 @@
+"""Tasks, and the crews that run them."""

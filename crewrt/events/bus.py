@@ -1,0 +1,238 @@
+"""The event bus: who listens, and which runs are in progress."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import Context, ContextVar, copy_context
+from operator import attrgetter
+from threading import Lock
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from blinker import Signal
+
+from crewrt import events
+from crewrt.events.delivery import BACKLOG, Handler, Lane, Subscription
+from crewrt.resources import loop_resources
+from crewrt.threads import running_loop
+
+if TYPE_CHECKING:
+    from crewrt.events.base import BaseEvent
+    from crewrt.runtime.run import Run
+
+E = TypeVar("E", bound="BaseEvent")
+F = TypeVar("F", bound=Callable[..., Any])
+Receiver = Handler | Subscription[Any]
+
+HANDLER_PATIENCE = 1.0
+"""Seconds that a finished run waits for its handlers before it returns anyway."""
+
+
+class Registry:
+    """Receivers by event class."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._signal = Signal()
+        self._lock = Lock()
+        self._by_class: dict[type, tuple[Receiver, ...]] = {}
+
+    def connect(self, receiver: Receiver, classes: tuple[type, ...]) -> None:
+        with self._lock:
+            for cls in classes:
+                self._signal.connect(receiver, sender=cls, weak=False)
+            self._changed()
+
+    def disconnect(self, receiver: Receiver) -> None:
+        with self._lock:
+            self._signal.disconnect(receiver)
+            self._changed()
+
+    def clear(self) -> None:
+        self._signal = Signal()
+        self._changed()
+
+    def receivers(self, cls: type) -> tuple[Receiver, ...]:
+        found = self._by_class.get(cls)
+        if found is None:
+            with self._lock:  # blinker keeps no order and knows no subclasses
+                matching: set[Any] = {r for base in cls.__mro__ for r in self._signal.receivers_for(base)}
+                found = self._by_class[cls] = tuple(sorted(matching, key=attrgetter("order")))
+        return found
+
+    def _changed(self) -> None:
+        self._by_class = {}
+        self.size = len(self._signal.receivers)
+
+
+class Audience:
+    """Those who hear one run through the bus: its global receivers, and the scoped ones where the run started."""
+
+    __slots__ = ("_async_lane", "_context", "_places", "_registries", "_scoped", "_shared")
+
+    def __init__(self, bus: "EventBus") -> None:
+        self._shared = bus._shared
+        self._scoped = bus._scopes.get()
+        self._registries = (self._shared, *self._scoped)
+        self._context: Context = copy_context()
+        self._async_lane: Lane | None = None
+        self._places: dict[Lane, int] = {}
+
+    def listening(self) -> bool:
+        return bool(self._shared.size or self._scoped)
+
+    def wants(self, cls: type) -> bool:
+        return any(registry.receivers(cls) for registry in self._registries)
+
+    def deliver(self, source: object, event: "BaseEvent") -> None:
+        for registry in self._registries:
+            for receiver in registry.receivers(type(event)):
+                if isinstance(receiver, Handler):
+                    lane = self._lane(receiver)
+                    context = self._context.copy() if receiver.is_async else self._context
+                    self._places[lane] = lane.put((receiver, source, event, context))
+                else:
+                    receiver(event)
+
+    async def catch_up(self) -> None:
+        for lane, place in list(self._places.items()):
+            await lane.reach(place, HANDLER_PATIENCE)
+
+    def _lane(self, handler: Handler) -> Lane:
+        # Sync handlers share a thread, so they need no locks. Async ones get a lane a run, so runs overlap.
+        if not handler.is_async:
+            return loop_resources().get(Lane, lambda: Lane(_busy_lanes(), threaded=True))
+        if self._async_lane is None:
+            self._async_lane = Lane(_busy_lanes(), threaded=False)
+        return self._async_lane
+
+
+def _busy_lanes() -> "set[asyncio.Task[None]]":
+    return loop_resources().get(_busy_lanes, set)
+
+
+class EventBus:
+    def __init__(self) -> None:
+        self._shared = Registry()
+        self._scopes: ContextVar[tuple[Registry, ...]] = ContextVar("crewrt_handler_scopes", default=())
+        self._runs: dict[Run, None] = {}
+
+    def on(self, *classes: "type[BaseEvent]") -> Callable[[F], F]:
+        """Register a sync or async `handler(event)` or `handler(source, event)` for these classes and subclasses."""
+        classes = _event_classes(classes)
+
+        def register(function: F) -> F:
+            registry = (self._shared, *self._scopes.get())[-1]
+            known = [r for cls in classes for r in registry.receivers(cls) if _calls(r, function)]
+            registry.connect(known[0] if known else Handler(function), classes)
+            return function
+
+        return register
+
+    def off(self, cls: "type[BaseEvent]", function: Callable[..., Any]) -> None:
+        """Remove a handler that hears `cls`."""
+        for registry in (self._shared, *self._scopes.get()):
+            for receiver in registry.receivers(cls):
+                if _calls(receiver, function):
+                    registry.disconnect(receiver)
+
+    @contextmanager
+    def scoped_handlers(self) -> Iterator[None]:
+        """Handlers registered in the block hear only the runs started in it, and are removed at its end."""
+        registry = Registry()
+        outer = self._scopes.get()
+        self._scopes.set((*outer, registry))
+        try:
+            yield
+        finally:
+            registry.clear()
+            self._scopes.set(outer)
+
+    def subscribe(self, *classes: type[E], run_id: str | None = None, buffer: int = BACKLOG) -> Subscription[E]:
+        """Use as `async with event_bus.subscribe(...) as events: async for event in events`."""
+        if buffer < 1:
+            raise ValueError("A subscription's buffer must hold at least one event.")
+        wanted = _event_classes(classes)
+
+        def connect(subscription: Subscription[E]) -> Callable[[], None]:
+            self._shared.connect(subscription, wanted)
+            return lambda: self._shared.disconnect(subscription)
+
+        return Subscription(run_id, buffer, connect)
+
+    def emit(self, source: object, event: "BaseEvent") -> None:
+        """Send an event of your own. Inside a run it becomes one of that run's events."""
+        from crewrt.runtime.scope import current_scope
+
+        if scope := current_scope():
+            scope.adopt(source, event)
+        elif running_loop():
+            Audience(self).deliver(source, event)
+        else:
+            asyncio.run(self._emit_and_flush(source, event))
+
+    async def _emit_and_flush(self, source: object, event: "BaseEvent") -> None:
+        self.emit(source, event)
+        await self.flush()
+
+    async def flush(self) -> None:
+        """Wait until the handlers, sync and async, have dealt with every event of this loop."""
+        while busy := _busy_lanes() - {asyncio.current_task()}:
+            await asyncio.wait(busy)
+
+    def runs(self) -> "list[Run]":
+        """The runs in progress, oldest first."""
+        return list(self._runs)
+
+    def cancel(self, run_id: str) -> bool:
+        """Cancel a run, from any thread, and say whether there was one. Its caller gets `RunCancelledError`."""
+        matching = [run for run in self.runs() if run.run_id == run_id]
+        for run in matching:
+            run.cancel()
+        return bool(matching)
+
+    async def drain(self, timeout: float | None = None) -> None:
+        """Wait for this loop's runs and their handlers. Runs still going after `timeout` seconds are cancelled."""
+        loop = asyncio.get_running_loop()
+
+        def tasks() -> "list[asyncio.Task[Any]]":
+            return [run.task for run in self.runs() if run.loop is loop]
+
+        try:
+            async with asyncio.timeout(timeout):
+                while running := tasks():
+                    await asyncio.wait(running)
+                await self.flush()
+        except TimeoutError:
+            if running := tasks():
+                for task in running:
+                    task.cancel()
+                await asyncio.wait(running)
+
+    def own(self, run: "Run") -> None:
+        self._runs[run] = None
+        run.task.add_done_callback(lambda _: self._runs.pop(run))
+
+
+def _calls(receiver: Receiver, function: Callable[..., Any]) -> bool:
+    return isinstance(receiver, Handler) and receiver.function == function
+
+
+def _event_classes(classes: tuple[Any, ...]) -> "tuple[type[BaseEvent], ...]":
+    for cls in classes:
+        if not (isinstance(cls, type) and issubclass(cls, events.BaseEvent)):
+            raise TypeError(f"Expected an event class, as in `@event_bus.on(TaskCompletedEvent)`, but got {cls!r}.")
+    return classes or (events.BaseEvent,)
+
+
+event_bus = crewai_event_bus = EventBus()
+
+
+class BaseEventListener(ABC):
+    """A group of handlers. Creating an instance registers them."""
+
+    def __init__(self) -> None:
+        self.setup_listeners(event_bus)
+
+    @abstractmethod
+    def setup_listeners(self, crewai_event_bus: EventBus) -> None: ...

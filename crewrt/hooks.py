@@ -1,0 +1,131 @@
+"""Hooks inspect, change or refuse model and tool calls. They are awaited in order, and they fail closed."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from crewrt.errors import FatalError, HookAborted as HookAborted, HookError
+from crewrt.threads import call_user
+
+if TYPE_CHECKING:
+    from crewrt.llm.messages import Message, Reply
+
+
+Hook = Callable[[Any], Any]
+F = TypeVar("F", bound=Hook)
+
+
+@dataclass(slots=True, kw_only=True)
+class HookContext:
+    run_id: str
+    context: Any
+    agent: Any
+    task: Any
+    crew: Any
+
+
+@dataclass(slots=True, kw_only=True)
+class LLMCallHookContext(HookContext):
+    llm: Any
+    messages: "list[Message]"
+    """A copy of the conversation. Edits apply to this one request."""
+    iterations: int
+    response: str | None = None
+    reply: "Reply | None" = None
+
+
+@dataclass(slots=True, kw_only=True)
+class ToolCallHookContext(HookContext):
+    tool: Any
+    tool_name: str
+    tool_input: dict[str, Any]
+    tool_result: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Registration:
+    hook: Hook
+    agents: frozenset[str] | None
+    tools: frozenset[str] | None
+
+
+class HookPoint:
+    """A decorator that registers a global hook, bare or as `@point(agents=[roles], tools=[names])`."""
+
+    def __init__(self, name: str, agent_field: str, result_field: str | None = None) -> None:
+        self.name = name
+        self._agent_field = agent_field
+        self._result_field = result_field
+        self._registered: tuple[_Registration, ...] = ()
+
+    @overload
+    def __call__(self, hook: F, /) -> F: ...
+    @overload
+    def __call__(self, /, *, agents: Iterable[str] = ..., tools: Iterable[str] = ...) -> Callable[[F], F]: ...
+    def __call__(self, hook: Any = None, /, *, agents: Any = None, tools: Any = None) -> Any:
+        if tools is not None and "tool" not in self.name:
+            raise TypeError(f"{self.name} hooks can be limited by `agents`, but not by `tools`.")
+
+        def register(hook: Hook) -> Hook:
+            self._registered += (_Registration(hook, _names(agents), _names(tools)),)
+            return hook
+
+        return register if hook is None else register(hook)
+
+    def unregister(self, hook: Hook) -> bool:
+        before = self._registered
+        self._registered = tuple(entry for entry in before if entry.hook != hook)
+        return len(self._registered) < len(before)
+
+    def hooks_for(self, agent: Any, role: str | None, tool_names: Sequence[str] = ()) -> Sequence[Hook]:
+        """The global hooks that apply, then the agent's own."""
+        own: Sequence[Hook] = getattr(agent, self._agent_field, ())
+        if not self._registered:
+            return own
+        roles = (role, agent.role, agent.name) if agent else ()
+        applying = [e.hook for e in self._registered if _admits(e.agents, roles) and _admits(e.tools, tool_names)]
+        return [*applying, *own]
+
+    async def run(self, hooks: Sequence[Hook], context: HookContext) -> None:
+        """Raises `HookAborted` if a hook refuses, and `HookError` if one breaks."""
+        for hook in hooks:
+            try:
+                verdict = await call_user(hook, context)
+            except (HookAborted, FatalError):
+                raise
+            except Exception as error:
+                name = getattr(hook, "__qualname__", type(hook).__name__)
+                raise HookError(
+                    f"The {self.name} hook {name} raised {type(error).__name__}: {error}. Hooks fail closed, so the "
+                    "run has stopped. To refuse a call on purpose, return False or raise HookAborted."
+                ) from error
+            if verdict is False:
+                raise HookAborted
+            if self._result_field and isinstance(verdict, str):
+                setattr(context, self._result_field, verdict)
+
+
+def _names(names: str | Iterable[str] | None) -> frozenset[str] | None:
+    if names is None:
+        return None
+    return frozenset(name.strip().casefold() for name in ([names] if isinstance(names, str) else names))
+
+
+def _admits(wanted: frozenset[str] | None, names: Iterable[str | None]) -> bool:
+    return wanted is None or any(name.strip().casefold() in wanted for name in names if name)
+
+
+before_llm_call = HookPoint("before_llm_call", "before_model")
+after_llm_call = HookPoint("after_llm_call", "after_model", "response")
+before_tool_call = HookPoint("before_tool_call", "before_tool")
+after_tool_call = HookPoint("after_tool_call", "after_tool", "tool_result")
+
+register_before_llm_call_hook, unregister_before_llm_call_hook = before_llm_call, before_llm_call.unregister
+register_after_llm_call_hook, unregister_after_llm_call_hook = after_llm_call, after_llm_call.unregister
+register_before_tool_call_hook, unregister_before_tool_call_hook = before_tool_call, before_tool_call.unregister
+register_after_tool_call_hook, unregister_after_tool_call_hook = after_tool_call, after_tool_call.unregister
+
+
+def clear_all_global_hooks() -> None:
+    for point in (before_llm_call, after_llm_call, before_tool_call, after_tool_call):
+        point._registered = ()

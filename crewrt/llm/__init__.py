@@ -1,0 +1,1 @@
+"""Models: messages, the provider protocol, the registry and the model-call step."""

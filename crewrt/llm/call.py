@@ -1,0 +1,213 @@
+"""A model call as a step: hooks, retries, live text and usage."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+from crewrt import events, hooks
+from crewrt.errors import HookAborted, LLMCallBlockedError, LLMError
+from crewrt.llm.messages import Conversation, Message, Reply, Request, Schema, new_call_id, text_of
+from crewrt.runtime.journal import fingerprint_of
+from crewrt.runtime.scope import TextKind
+from crewrt.runtime.step import Step
+from crewrt.usage import UsageMetrics, total_usage
+
+if TYPE_CHECKING:
+    from crewrt.llm.model import LLM
+
+LONGEST_WAIT = 120.0
+"""A server that asks for a longer wait than this, in seconds, is not retried."""
+CHARACTERS_A_TOKEN = 4
+
+
+class ModelCall(Step[Reply]):
+    kind = "llm"
+    completed_type = "llm_call_completed"
+    replayable = True
+
+    tool_choice: str | None = None
+    output: Schema | None = None
+    streamed = False
+    iteration = 0
+    usage: UsageMetrics | None = None
+    """What the provider has reported of the attempt in progress."""
+
+    _fingerprint: str | None = None
+    _received: list[str] | None = None
+    _live = False
+
+    def __init__(self, llm: "LLM", conversation: Conversation, tools: Sequence[Schema] = ()) -> None:
+        self.llm, self.label = llm, llm.model
+        self.conversation, self.tools = conversation, tools
+
+    @property
+    def source(self) -> object:
+        return self.llm
+
+    def fingerprint(self) -> str:
+        # The model is left out, so that a run can be resumed on another one.
+        if self._fingerprint is None:
+            schemas = [schema.derive(_digest) for schema in (*self.tools, self.output) if schema]
+            self._fingerprint = fingerprint_of(self.conversation.digest(), schemas, self.tool_choice)
+        return self._fingerprint
+
+    async def prepare(self) -> None:
+        self.messages = list(self.conversation.messages)
+        role = self.cast.names.get("agent_role")
+        self._after = hooks.after_llm_call.hooks_for(self.cast.agent, role)
+        if before := hooks.before_llm_call.hooks_for(self.cast.agent, role):
+            self.messages = (await self._consult(hooks.before_llm_call, before, None)).messages
+
+    async def execute(self) -> Reply:
+        self._live = not (self.withheld or self._after) or self.shows_drafts()
+        reply = await self._attempt_until_answered()
+        self.charge([(self.label, reply.usage if reply.usage.successful_requests else self._estimate(reply))])
+        if len(reply.tool_calls) > 1:
+            _make_ids_unique(reply)
+        if self._after:
+            await self._review(reply)
+        if reply.text and not (self._received and self._live) and self._has_listeners() and not self.withheld:
+            await self.publish("text", (reply.text,), wait=False)
+        return reply
+
+    async def __call__(self, kind: TextKind, texts: Sequence[str]) -> None:
+        """Take text from the provider as it arrives."""
+        if self._received is None:
+            self._received = []
+        if kind == "text":
+            self._received += texts
+        if self._live:
+            await self.publish(kind, texts)
+
+    def _has_listeners(self) -> bool:
+        return bool(self.readers) or self.streamed or self.llm.stream
+
+    async def _attempt_until_answered(self) -> Reply:
+        request = Request(self.messages, self.tools, self.tool_choice, self.output)
+        listener = self if self._has_listeners() else None
+        for reader in self.readers:
+            await reader.room()
+        attempt = 0
+        while True:
+            try:
+                return await self.llm.provider.complete(request, listener)
+            except asyncio.CancelledError:
+                self._charge_unfinished()
+                raise
+            except LLMError as error:
+                self._charge_unfinished()
+                delay = retry_delay(attempt, error.retry_after)
+                if not error.retryable or attempt >= self.llm.max_retries or delay > LONGEST_WAIT:
+                    raise
+                attempt += 1
+                self._take_back()
+                if self.observed():
+                    self._emit(events.LLMCallRetryEvent, attempt=attempt, delay=delay, error=str(error))
+            await asyncio.sleep(delay)
+
+    async def _review(self, reply: Reply) -> None:
+        try:
+            response = (await self._consult(hooks.after_llm_call, self._after, reply)).response or ""
+        except BaseException:
+            self._take_back()
+            raise
+        if response != reply.text:
+            reply.text = response
+            self._take_back()
+
+    async def _consult(
+        self, point: hooks.HookPoint, chain: Sequence[hooks.Hook], reply: Reply | None
+    ) -> hooks.LLMCallHookContext:
+        context = hooks.LLMCallHookContext(
+            **self.hook_fields(),
+            llm=self.llm,
+            messages=[_copy(message) for message in self.messages],
+            iterations=self.iteration,
+            response=reply.text if reply else None,
+            reply=reply,
+        )
+        try:
+            await point.run(chain, context)
+        except HookAborted as refusal:
+            raise LLMCallBlockedError(f"A {point.name} hook refused the model call. {refusal}".strip()) from None
+        return context
+
+    def _take_back(self) -> None:
+        if self._received is not None and self._live:
+            self.withdraw()
+        self._received = None
+
+    def _charge_unfinished(self) -> None:
+        usage, self.usage = self.usage, None
+        if usage is None and self._received is not None:
+            usage = self._estimate(Reply("".join(self._received)))
+        if usage is not None:
+            self.charge([(self.label, usage.model_copy(update={"successful_requests": 0}))])
+
+    def _estimate(self, reply: Reply) -> UsageMetrics:
+        sent = sum(
+            len(text_of(message["content"])) + len(str(message.get("tool_calls", ""))) for message in self.messages
+        )
+        written = len(reply.text) + len(reply.reasoning) + sum(len(str(call.arguments)) for call in reply.tool_calls)
+        prompt, completion = -(-sent // CHARACTERS_A_TOKEN), -(-written // CHARACTERS_A_TOKEN)
+        return UsageMetrics(
+            total_tokens=prompt + completion,
+            prompt_tokens=prompt,
+            completion_tokens=completion,
+            successful_requests=1,
+            estimated=True,
+        )
+
+    def encode(self, result: Reply) -> Any:
+        return result.to_record()
+
+    def decode(self, value: Any) -> Reply:
+        return Reply.from_record(value)
+
+    def emit_started(self) -> None:
+        offered = () if self.tool_choice == "none" else self.tools
+        self._emit(events.LLMCallStartedEvent, messages=self.messages, tools=[tool.name for tool in offered])
+
+    def emit_completed(self, result: Reply) -> None:
+        self._emit(
+            events.LLMCallCompletedEvent,
+            response=result.text,
+            tool_calls=result.tool_calls,
+            usage=self.charges[-1][1],
+            finish_reason=result.finish_reason,
+        )
+
+    def emit_failed(self, error: str) -> None:
+        self._emit(events.LLMCallFailedEvent, error=error)
+
+    def emit_cancelled(self) -> None:
+        shown = "".join(self._received or ()) if self._live else ""
+        self._emit(events.LLMCallCancelledEvent, partial_text=shown, usage=total_usage(self.charges))
+
+    def _emit(self, cls: "type[events.BaseEvent]", **fields: Any) -> None:
+        self.emit(cls, model=self.label, call_id=self.call_id, **fields)
+
+
+def retry_delay(attempt: int, retry_after: float | None) -> float:
+    """Seconds to wait, never less than the server asked for. The jitter keeps concurrent runs apart."""
+    if retry_after:
+        return retry_after + random.uniform(0, min(retry_after / 4, 1))
+    return min(8.0, 0.5 * 2.0**attempt) * random.uniform(0.75, 1)
+
+
+def _digest(schema: Schema) -> str:
+    return fingerprint_of(schema.name, schema.description, schema.parameters)
+
+
+def _copy(message: Message) -> Message:
+    return message.copy() if len(message) == 2 and isinstance(message["content"], str) else deepcopy(message)
+
+
+def _make_ids_unique(reply: Reply) -> None:
+    seen = set()
+    for call in reply.tool_calls:
+        if call.id in seen:
+            call.id = new_call_id()
+        seen.add(call.id)

@@ -1,0 +1,145 @@
+"""`LLM`: a model, its settings, and one call to it."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pkgutil import resolve_name
+from typing import Any, Self
+
+from pydantic import BaseModel, Field, SecretStr, model_validator
+
+from crewrt.definition import Definition
+from crewrt.errors import ConfigurationError
+from crewrt.llm import registry
+from crewrt.llm.call import ModelCall
+from crewrt.llm.messages import Conversation, Provider, Reply, Schema, as_messages
+from crewrt.llm.schemas import schema_of
+from crewrt.runtime.blocking import block_on
+from crewrt.runtime.run import outcome, start
+from crewrt.runtime.scope import current_scope
+
+Messages = str | Sequence[Mapping[str, Any]]
+
+
+class LLM(Definition):
+    """`LLM("vendor/model")`. Keys and URLs that are not given come from the environment, at the first call."""
+
+    model: str
+    base_url: str | None = Field(default=None, alias="api_base", exclude=True)
+    api_key: SecretStr | None = Field(default=None, exclude=True)
+    api: str = Field(default="completions", pattern="^completions$")
+    api_version: str | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    max_tokens: int | None = Field(default=None, alias="max_completion_tokens", gt=0)
+    stop: list[str] | str | None = None
+    seed: int | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    reasoning_effort: str | None = None
+    thinking: dict[str, Any] | None = None
+    response_format: type[BaseModel] | dict[str, Any] | None = None
+    stream: bool = False
+    """Stream from the provider even when the run is not streamed, so that chunk events fire."""
+    timeout: float | None = Field(default=600, gt=0)
+    """The longest silence from the server, in seconds."""
+    max_retries: int = Field(default=2, ge=0)
+    default_headers: dict[str, SecretStr] = Field(default={}, alias="extra_headers", exclude=True)
+    extra_body: dict[str, Any] = Field(default={}, alias="additional_params", exclude=True)
+    """Merged into each request body as it is."""
+
+    def __init__(self, model: str | None = None, **settings: Any) -> None:
+        super().__init__(model=registry.default_model() if model is None else model, **settings)
+
+    @model_validator(mode="after")
+    def _check_prefix(self) -> Self:
+        if self.model not in registry.registered:
+            self.route()
+        return self
+
+    def route(self) -> tuple[registry.Vendor, str]:
+        base_url = self.base_url or registry.first_variable(registry.VENDORS["openai"].url_variables)
+        return registry.route(self.model, has_base_url=bool(self.base_url or ("/" not in self.model and base_url)))
+
+    @cached_property
+    def provider(self) -> Provider:
+        if self.model in registry.registered:
+            return as_llm(registry.registered[self.model]).provider
+        vendor, name = self.route()
+        return resolve_name(vendor.provider)(self, vendor, name)  # type: ignore[no-any-return]
+
+    def check(self) -> None:
+        """Raise now if the key or the address is missing or malformed."""
+        self.provider  # noqa: B018
+
+    async def complete(
+        self,
+        messages: Messages,
+        *,
+        tools: Iterable[Any] | None = None,
+        tool_choice: str | None = None,
+        response_format: type[BaseModel] | None = None,
+        stream: bool = False,
+    ) -> Reply:
+        """Make one call, with retries and hooks. Inside a run it is a step of that run.
+
+        `tools` holds tool objects or OpenAI-style definitions. Calls to them are returned, not run.
+        """
+        call = ModelCall(self, Conversation(as_messages(messages)), [_as_schema(tool) for tool in tools or ()])
+        call.tool_choice, call.streamed = tool_choice, stream
+        call.output = schema_of(response_format) if response_format else None
+        if host := current_scope():
+            call.known_fingerprint = call.fingerprint()
+        return await outcome(start(call, host, self.model))  # type: ignore[no-any-return]
+
+    async def acall(self, messages: Messages) -> str:
+        """The text of one reply."""
+        return (await self.complete(messages)).text
+
+    def call(self, messages: Messages) -> str:
+        """`acall` for code that is not async."""
+        return block_on(lambda: self.acall(messages), "llm.acall")
+
+    def __repr_args__(self) -> Iterable[tuple[str | None, Any]]:
+        yield "model", self.model
+        if self.base_url:
+            yield "base_url", without_secrets(self.base_url)
+
+
+class CustomLLM(LLM):
+    """A user's function or object, standing in for a model."""
+
+    target: Any = Field(exclude=True)
+
+    def route(self) -> tuple[registry.Vendor, str]:
+        return registry.Vendor("custom", "crewrt.providers.custom:CustomModel"), self.model
+
+
+def as_llm(given: Any) -> LLM:
+    """What `llm=` may be: nothing, a name, an `LLM`, a function, or an object with `call` or `acall`."""
+    if isinstance(given, LLM):
+        return given
+    if given is None or isinstance(given, str):
+        name = given or registry.default_model()
+        return as_llm(registry.registered[name]) if name in registry.registered else LLM(name)
+    if not (callable(given) or hasattr(given, "call") or hasattr(given, "acall")):
+        raise ConfigurationError(
+            f"llm= takes a model name, an LLM, a function or an object with call(), but got a {type(given).__name__}."
+        )
+    name = getattr(given, "model", None) or getattr(given, "__name__", type(given).__name__)
+    return CustomLLM(model=name if isinstance(name, str) else type(given).__name__, target=given)
+
+
+def without_secrets(url: str) -> str:
+    return re.sub(r"(?<=//)[^/]*@|\?.*", "", url)
+
+
+def _as_schema(tool: Any) -> Schema:
+    if isinstance(tool, Mapping):
+        spec = tool.get("function", tool)
+        parameters = spec.get("parameters") or spec.get("input_schema") or {"type": "object", "properties": {}}
+        return Schema(spec["name"], spec.get("description", ""), parameters)
+    schema = getattr(tool, "spec", tool)
+    if not isinstance(schema, Schema):
+        raise ConfigurationError("tools= takes tools or OpenAI-style definitions. Wrap a plain function with tool().")
+    return schema

@@ -1,0 +1,265 @@
+"""`kickoff`, `stream` and `resume`, written once for everything that can be run."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
+
+from pydantic import BeforeValidator, Field
+
+from crewrt import state
+from crewrt.definition import Identified, did_you_mean
+from crewrt.errors import ConfigurationError, HumanFeedbackPending, ResumeMismatchError, RunConflictError
+from crewrt.runtime.blocking import block_on, refuse_to_block
+from crewrt.runtime.journal import Journal, as_stored, fingerprint_of
+from crewrt.runtime.run import Guest, Job, Run, new_run_id, outcome
+from crewrt.runtime.scope import current_scope
+from crewrt.runtime.step import Step
+
+if TYPE_CHECKING:
+    from crewrt.runtime.stream import Buffer, RunStream
+
+T = TypeVar("T")
+Answers = Mapping[str, Any]
+
+
+class LiveOptions(TypedDict, total=False):
+    """Options that are never stored."""
+
+    context: Any
+    response_format: Any
+    confirmation_handler: Callable[..., Any] | None
+    human_input_provider: Any
+
+
+class KickoffOptions(LiveOptions, total=False):
+    inputs: Mapping[str, Any] | None
+    messages: Any
+    run_id: str | None
+
+
+_STORED = ("inputs", "messages")
+_NEEDED_AGAIN = ("context", "response_format")
+_LIVE = frozenset(LiveOptions.__annotations__)
+
+
+def _as_checkpoint(given: Any) -> Any:
+    if given is None or isinstance(given, bool | state.CheckpointConfig):
+        return given
+    raise ConfigurationError(
+        "checkpoint= takes True or a CheckpointConfig, as in CheckpointConfig(location='runs.db')."
+    )
+
+
+class RunnableDefinition(Identified):
+    """The fields that agents and crews share."""
+
+    verbose: Annotated[bool, BeforeValidator(lambda level: level > 0 if type(level) is int else level)] = False
+    streaming: bool = Field(default=False, alias="stream")
+    """Given as `stream=True`: kickoff then returns what `stream()` would."""
+    checkpoint: Annotated[Any, BeforeValidator(_as_checkpoint)] = None
+    confirmation_handler: Callable[..., Any] | None = Field(default=None, repr=False)
+    """Answers approvals: `handler(tool_name, arguments, message)`."""
+    human_input_provider: Any = Field(default=None, repr=False)
+    """Answers any request: `provider(request)`, or an object with `request_feedback(request)`."""
+
+
+class Runnable(Generic[T]):
+    """A subclass plans its top step; the rest is here."""
+
+    run_kind: ClassVar[str]
+    first_option: ClassVar[str] = "inputs"
+    """The option that kickoff takes by position."""
+    accepted_options: ClassVar[frozenset[str]] = frozenset(
+        {"inputs", "run_id", "context", "confirmation_handler", "human_input_provider"}
+    )
+
+    if TYPE_CHECKING:
+        checkpoint: Any
+        streaming: bool
+
+        @property
+        def run_name(self) -> str: ...
+
+        def plan_run(self, options: Mapping[str, Any]) -> Step[T]: ...
+
+    async def kickoff(self, first: Any = None, /, **options: Unpack[KickoffOptions]) -> T:
+        """Run to the end and return the output. A crew takes `inputs` first, and an agent text or `messages`."""
+        return await self._finish(self._starter(first, options))
+
+    kickoff_async = akickoff = kickoff
+
+    def kickoff_sync(self, first: Any = None, /, **options: Unpack[KickoffOptions]) -> T:
+        """`kickoff` for code that is not async."""
+        return self._finish_sync(self._starter(first, options), "kickoff")
+
+    def stream(
+        self, first: Any = None, /, *, drafts: bool = False, **options: Unpack[KickoffOptions]
+    ) -> "RunStream[T]":
+        """Use as `async with x.stream(...) as run`. With `drafts`, text flows before the hooks have passed it."""
+        return _stream(self._starter(first, options), drafts)
+
+    async def resume(
+        self,
+        run: "str | HumanFeedbackPending",
+        answers: Answers | None = None,
+        *,
+        takeover: bool = False,
+        **options: Unpack[LiveOptions],
+    ) -> T:
+        """Continue a paused, failed or killed run. `takeover` takes it even from a process that is alive."""
+        return await self._finish(self._resumer(run, answers, takeover, options))
+
+    def resume_sync(
+        self,
+        run: "str | HumanFeedbackPending",
+        answers: Answers | None = None,
+        *,
+        takeover: bool = False,
+        **options: Unpack[LiveOptions],
+    ) -> T:
+        return self._finish_sync(self._resumer(run, answers, takeover, options), "resume")
+
+    def resume_stream(
+        self,
+        run: "str | HumanFeedbackPending",
+        answers: Answers | None = None,
+        *,
+        takeover: bool = False,
+        drafts: bool = False,
+        **options: Unpack[LiveOptions],
+    ) -> "RunStream[T]":
+        """`resume` as a stream, which carries what happens from here on."""
+        return _stream(self._resumer(run, answers, takeover, options), drafts)
+
+    def checkpoint_config(self) -> "state.CheckpointConfig | None":
+        checkpoint = self.checkpoint
+        return state.CheckpointConfig() if checkpoint is True else checkpoint or None
+
+    async def _finish(self, start: "Starter") -> T:
+        if not self.streaming:
+            return await outcome(start(None))  # type: ignore[no-any-return]
+        stream = _stream(start, drafts=False)
+        stream.start()
+        return stream  # type: ignore[return-value]
+
+    def _finish_sync(self, start: "Starter", name: str) -> T:
+        if self.streaming and current_scope() is None:
+            from crewrt.runtime.stream import BlockingStream
+
+            refuse_to_block(name)
+            return BlockingStream(_stream(start, drafts=False))  # type: ignore[return-value]
+        return block_on(lambda: outcome(start(None)), name)  # type: ignore[no-any-return]
+
+    def _starter(self, first: Any, given: Mapping[str, Any]) -> "Starter":
+        options = self._checked(given, self.accepted_options)
+        if first is not None and options.setdefault(self.first_option, first) is not first:
+            raise TypeError(f"kickoff got {self.first_option!r} twice.")
+        run_id = options.pop("run_id", None)
+        if run_id is not None and not (isinstance(run_id, str) and 0 < len(run_id) <= 512 and run_id.isprintable()):
+            raise ConfigurationError(f"A run_id is printable text of 1 to 512 characters, but got {run_id!r:.80}.")
+        if not isinstance(options.get("inputs", {}), Mapping):
+            raise ConfigurationError("inputs must map placeholder names to values, as in inputs={'topic': 'bees'}.")
+
+        def start(buffer: "Buffer | None") -> Job:
+            stored = {name: options[name] for name in _STORED if name in options}
+            if run_id is None and (host := current_scope()):
+                guest = self._planned(options, buffer)
+                guest.known_fingerprint = fingerprint_of(self.run_name, stored)
+                return Guest(host, guest)
+            if config := self.checkpoint_config():
+                stored = as_stored(stored, "What kickoff was given")
+            step = self._planned({**options, **stored}, buffer)
+            request = {**stored, "needs": [name for name in _NEEDED_AGAIN if name in options]}
+            header = {
+                "run_id": run_id or new_run_id(),
+                "kind": self.run_kind,
+                "name": self.run_name,
+                "request": request,
+            }
+
+            async def opening() -> tuple[Journal, Step[T]]:
+                return await config.begin(header) if config else Journal(header), step
+
+            return Run(header["run_id"], self.run_name, opening)  # type: ignore[arg-type]
+
+        return start
+
+    def _resumer(
+        self, run: "str | HumanFeedbackPending", answers: Answers | None, takeover: bool, given: Mapping[str, Any]
+    ) -> "Starter":
+        options = self._checked(given, self.accepted_options & _LIVE)
+        run_id, carried = (run.run_id, run.journal) if isinstance(run, HumanFeedbackPending) else (run, None)
+
+        def start(buffer: "Buffer | None") -> Job:
+            async def opening() -> tuple[Journal, Step[T]]:
+                journal = _reopen(carried) if carried else await self._saved_in().reopen(run_id, takeover=takeover)
+                try:
+                    step = self._planned(self._options_to_resume(journal, options), buffer)
+                    await _record_answers(journal, answers)
+                except BaseException:
+                    await journal.close(journal.status)
+                    raise
+                return journal, step
+
+            return Run(run_id, self.run_name, opening)
+
+        return start
+
+    def _saved_in(self) -> "state.CheckpointConfig":
+        if config := self.checkpoint_config():
+            return config
+        raise ConfigurationError(
+            f"This {self.run_kind} has no checkpoint, so it has no saved runs. Set checkpoint=True; or, to continue "
+            "a pause in this process, pass the HumanFeedbackPending itself: resume(pending, answers=...)."
+        )
+
+    def _options_to_resume(self, journal: Journal, options: dict[str, Any]) -> dict[str, Any]:
+        header = journal.header
+        run_id, request = header["run_id"], dict(header["request"])
+        if (header["kind"], header["name"]) != (self.run_kind, self.run_name):
+            raise ResumeMismatchError(
+                f"Run {run_id!r} belongs to the {header['kind']} {header['name']!r}, not to the {self.run_kind} "
+                f"{self.run_name!r}. Resume it on the one that started it."
+            )
+        for name in request.pop("needs"):
+            if name not in options:
+                raise ConfigurationError(
+                    f"Run {run_id!r} was started with a {name}, which is never stored. "
+                    f"Give it again: resume(..., {name}=...)."
+                )
+        return {**request, **options}
+
+    def _planned(self, options: dict[str, Any], buffer: "Buffer | None") -> Step[T]:
+        step = self.plan_run(options)
+        step.options = {name: options[name] for name in options.keys() & _LIVE}
+        if buffer is not None:
+            step.own_reader, buffer.step = buffer, step
+        return step
+
+    def _checked(self, given: Mapping[str, Any], accepted: frozenset[str]) -> dict[str, Any]:
+        for name in given.keys() - accepted:
+            raise TypeError(f"{type(self).__name__} takes no option {name!r} here.{did_you_mean(name, accepted)}")
+        return {name: value for name, value in given.items() if value is not None}
+
+
+Starter = Callable[["Buffer | None"], Job]
+
+
+def _stream(start: Starter, drafts: bool) -> "RunStream[Any]":
+    from crewrt.runtime.stream import RunStream
+
+    return RunStream(start, drafts=drafts)
+
+
+def _reopen(journal: Journal) -> Journal:
+    if journal.in_use:
+        raise RunConflictError(f"Run {journal.header['run_id']!r} is being resumed already. Wait for that to end.")
+    journal.in_use = True
+    journal.load(())
+    return journal
+
+
+async def _record_answers(journal: Journal, answers: Answers | None) -> None:
+    if answers:
+        from crewrt.runtime.answers import record_answers
+
+        await record_answers(journal, answers)

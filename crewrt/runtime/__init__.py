@@ -1,0 +1,1 @@
+"""Runs, steps, the journal, streams and pauses."""

@@ -1,0 +1,42 @@
+"""Wait for async work from sync code."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import CancelledError
+from typing import TypeVar
+
+from crewrt.errors import ConfigurationError, RunCancelledError
+from crewrt.events.bus import event_bus
+from crewrt.runtime.scope import active_scope
+from crewrt.threads import running_loop
+
+T = TypeVar("T")
+
+
+def block_on(work: Callable[[], Awaitable[T]], instead: str) -> T:
+    """From a thread of a run, join that run on its loop. From anywhere else, use a loop of our own."""
+    refuse_to_block(instead)
+    scope = active_scope.get()
+
+    async def joined() -> T:
+        return await work()
+
+    async def alone() -> T:
+        try:
+            return await work()
+        finally:
+            await event_bus.flush()
+
+    if scope is None:
+        return asyncio.run(alone())
+    try:
+        if not scope.is_open:  # an abandoned thread starts nothing new
+            raise CancelledError
+        return asyncio.run_coroutine_threadsafe(joined(), scope.run.loop).result()
+    except CancelledError:
+        raise RunCancelledError(f"The step of run {scope.run.run_id!r} that this thread worked for is over.") from None
+
+
+def refuse_to_block(instead: str) -> None:
+    if running_loop() is not None:
+        raise ConfigurationError(f"This call would block the running event loop. Use `await {instead}(...)` here.")

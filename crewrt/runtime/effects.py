@@ -1,0 +1,74 @@
+"""Steps that change the world, and so must not run twice unasked."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from crewrt.runtime.journal import as_stored, fingerprint_of
+from crewrt.runtime.run import outcome, start
+from crewrt.runtime.scope import current_scope
+from crewrt.runtime.step import Pause, Step
+from crewrt.threads import call_user
+
+T = TypeVar("T")
+
+
+class Effect(Step[T]):
+    replayable = True
+    idempotent = False
+
+    @abstractmethod
+    async def act(self) -> Any: ...
+
+    async def act_once(self, arguments: dict[str, Any] | None) -> Any:
+        """Record the start, then act. After a start with no result, only a person can say what happened."""
+        journal = self.run.journal
+        earlier = journal.latest.get(self.path)
+        if earlier is not None and earlier["op"] == "start" and not self.idempotent:
+            verdict = await self._ask_outcome(arguments)
+            if not verdict["rerun"]:
+                return verdict["result"]
+        self.record("start", value=True)
+        if journal.claim is not None:
+            try:
+                await journal.commit()
+            except asyncio.CancelledError:
+                self.record("pause")  # it never began
+                raise
+        try:
+            return await self.act()
+        except Pause:
+            self.record("pause")
+            raise
+
+    async def _ask_outcome(self, arguments: dict[str, Any] | None) -> dict[str, Any]:
+        from crewrt.runtime.questions import Question
+
+        message = f"{self.label} started, but the run stopped before it finished. Check whether it took effect."
+        question = Question("unknown_outcome", message, about=self.label, tool_name=self.label, arguments=arguments)
+        return await question.perform(self, f"outcome:{self.run.journal.attempts[self.path]}")
+
+    def _must_commit(self) -> bool:
+        return True
+
+
+class UserStep(Effect[Any]):
+    kind = "step"
+
+    def __init__(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], idempotent: bool) -> None:
+        self.label, self.idempotent = name, idempotent
+        self.known_fingerprint = fingerprint_of(name, args)
+        self._function, self._args = function, args
+
+    async def act(self) -> Any:
+        return await call_user(self._function, *self._args)
+
+    async def execute(self) -> Any:
+        result = await self.act_once(None)
+        return result if self.run.journal.claim is None else as_stored(result, f"The result of step {self.label!r}")
+
+
+async def step(name: str, function: Callable[..., Any], /, *args: Any, idempotent: bool = False) -> Any:
+    """Call `function(*args)` as a step of the current run, so that a resume returns its result without calling it."""
+    return await outcome(start(UserStep(name, function, args, idempotent), current_scope(), name))

@@ -1,0 +1,155 @@
+"""The journal: what a run has done so far, by step path."""
+
+from collections import defaultdict
+from collections.abc import Awaitable, Iterable
+from contextlib import suppress
+from hashlib import blake2b
+from typing import Any, Literal, NotRequired, Protocol, TypedDict
+
+from pydantic_core import PydanticSerializationError, from_json, to_json
+
+from crewrt.errors import CheckpointError
+
+Status = Literal["running", "paused", "completed", "failed", "cancelled", "interrupted"]
+
+
+class Record(TypedDict):
+    """One line of a journal. docs/checkpoints.md describes each `op`."""
+
+    op: Literal["start", "done", "pause", "ask", "forget", "fork"]
+    path: str
+    at: float
+    kind: NotRequired[str]
+    label: NotRequired[str]
+    fingerprint: NotRequired[str]
+    began: NotRequired[float]
+    value: NotRequired[Any]
+    usage: NotRequired[Any]
+
+
+Header = dict[str, Any]
+"""`run_id`, `kind`, `name`, and the `request` that started the run; for a fork also `parent_id` and more."""
+
+
+class Claim(Protocol):
+    """The right to add to one stored run."""
+
+    def append(self, records: list[bytes], status: Status | None = None) -> Awaitable[None]:
+        """Queue the records before returning; the result waits for their commit. A status ends the claim."""
+
+
+class Journal:
+    """Without a claim it lives in memory only, holds results as they are, and skips the costly fingerprints."""
+
+    def __init__(self, header: Header, claim: Claim | None = None, on_events: frozenset[str] | None = None) -> None:
+        self.header = header
+        self.claim = claim
+        self.status: Status = "interrupted"
+        """How the last attempt ended."""
+        self.on_events = on_events
+        self.latest: dict[str, Record] = {}
+        self.attempts: dict[str, int] = {}
+        """How many times each step with side effects has begun."""
+        self.tool_uses: dict[str, int] = {}
+        self.inherited: set[str] = set()
+        """The steps that came with a fork. They run again, not fail, when their input has changed."""
+        self.changed = False
+        self.in_use = False
+        self.answered: dict[str, tuple[Any, Any]] = {}
+        """Each request that has its answer, with that answer, by id."""
+        self.newly_answered: set[str] = set()
+        self._unsaved: list[bytes] = []
+        self._failure: CheckpointError | None = None
+        self._siblings: dict[tuple[str, str, str | None], list[str]] = {}
+
+    def load(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self._apply(record)
+        siblings = defaultdict(list)
+        for path, record in reversed(self.latest.items()):
+            parent, _, key = path.rpartition("/")
+            siblings[parent, key.rpartition(":")[0], record.get("fingerprint")].append(key)
+        self._siblings = dict(siblings)
+
+    def keys_with(self, parent: str, name: str, fingerprint: str | None) -> list[str]:
+        """The keys of the recorded children of `parent` that have this name and input, the first one last."""
+        return self._siblings.get((parent, name, fingerprint), [])
+
+    def add(self, record: Record) -> None:
+        self._apply(record)
+        if self.claim is not None:
+            self._unsaved.append(encode(record, f"The result of step {record['path']!r}"))
+            self.changed = self.changed or record["op"] != "start" or "value" in record
+
+    def _apply(self, record: Record) -> None:
+        op, path = record["op"], record["path"]
+        if op == "forget":
+            self._forget(path)
+        elif op == "fork":
+            self.inherited = set(self.latest)
+        else:
+            if op == "done" and record["kind"] == "question":
+                self.answered[record["value"]["id"]] = self.latest[path]["value"], record["value"]
+            self.latest[path] = record
+            if self.inherited:
+                self.inherited.discard(path)
+            if op == "start" and record.get("value"):
+                self._count_attempt(path, record)
+
+    def _count_attempt(self, path: str, record: Record) -> None:
+        attempts = self.attempts[path] = self.attempts.get(path, 0) + 1
+        if attempts == 1 and record["kind"] == "tool":
+            self.tool_uses[record["label"]] = self.tool_uses.get(record["label"], 0) + 1
+
+    def _forget(self, top: str) -> None:
+        for path in [path for path in self.latest if is_within(path, top)]:
+            record = self.latest.pop(path)
+            self.inherited.discard(path)
+            if self.attempts.pop(path, 0) and record["kind"] == "tool":
+                self.tool_uses[record["label"]] -= 1
+
+    async def commit(self, status: Status | None = None) -> None:
+        """Make all that was added durable. After one failure nothing more is written, so the journal has no gaps."""
+        if self._failure is not None:
+            raise self._failure
+        if self.claim is None:
+            return
+        records, self._unsaved = self._unsaved, []
+        try:
+            await self.claim.append(records, status)
+        except CheckpointError as error:
+            self._failure = error
+            raise
+
+    async def close(self, status: Status) -> None:
+        if self.claim is not None and not self.changed and self.status in ("paused", "completed"):
+            status = self.status  # an attempt that got nowhere leaves the run as it was
+        self.in_use, self.status = False, status
+        if self.claim is None:
+            return
+        if self._failure is None:
+            await self.commit(status)
+        else:
+            with suppress(CheckpointError):  # the first failure is the one to report
+                await self.claim.append([], "failed")
+
+
+def is_within(path: str, top: str) -> bool:
+    return path == top or path.startswith(top + "/")
+
+
+def encode(value: Any, what: str) -> bytes:
+    try:
+        return to_json(value)
+    except PydanticSerializationError as error:
+        raise CheckpointError(f"{what} can't be saved as JSON: {error}. Use plain data or a pydantic model.") from None
+
+
+def as_stored(value: Any, what: str) -> Any:
+    """The value as a resumed run would see it."""
+    return from_json(encode(value, what))
+
+
+def fingerprint_of(*parts: Any) -> str:
+    data = to_json(parts, fallback=lambda value: type(value).__name__, bytes_mode="hex")
+    return blake2b(data, digest_size=12).hexdigest()

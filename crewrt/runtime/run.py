@@ -1,0 +1,159 @@
+"""The Run, which holds all that changes during one kickoff, and how work becomes a run or joins one."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from crewrt import events
+from crewrt.errors import HumanFeedbackPending, RunCancelledError
+from crewrt.events.bus import Audience, event_bus
+from crewrt.logs import standard_logger
+from crewrt.runtime.journal import Journal, Status
+from crewrt.runtime.scope import Scope, active_scope
+from crewrt.runtime.step import Pause, Step
+from crewrt.threads import running_loop
+
+if TYPE_CHECKING:
+    from crewrt.runtime.answers import HumanRequest
+
+T = TypeVar("T")
+
+Opening = Callable[[], Awaitable[tuple[Journal, Step[T]]]]
+"""Claims a run's journal and plans its top step."""
+
+
+class Run:
+    """One kickoff or resume in progress. `event_bus.runs()` lists them."""
+
+    task: "asyncio.Task[Any]"
+    journal: Journal
+
+    def __init__(self, run_id: str, name: str, opening: Opening[Any]) -> None:
+        self.run_id = run_id
+        self.name = name
+        self.started_at = time.time()
+        self.seq = 0
+        self.cancelled = False
+        self.requests: list[HumanRequest] = []
+        self.loop = asyncio.get_running_loop()
+        token = active_scope.set(None)  # neither this run nor its handlers belong to the step that starts it
+        self.audience = Audience(event_bus)
+        self.task = asyncio.create_task(self._drive(opening), name=f"crewrt run {run_id}")
+        active_scope.reset(token)
+        event_bus.own(self)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if running_loop() is self.loop:
+            self.task.cancel()
+        else:
+            self.loop.call_soon_threadsafe(self.task.cancel)
+
+    async def _drive(self, opening: Opening[T]) -> T:
+        self.journal, step = await opening()
+        root = Scope.root(self)
+        if standard_logger.isEnabledFor(logging.INFO):
+            from crewrt.runtime.progress import EventLog
+
+            root.observers = (EventLog(),)
+        try:
+            return await self._perform(root, step)
+        except Pause:
+            if step.observed():
+                step.emit(events.RunPausedEvent, requests=self.requests)
+            raise self._pending() from None
+        finally:
+            if not self.cancelled:
+                await self.audience.catch_up()
+
+    async def _perform(self, root: Scope, step: Step[T]) -> T:
+        status: Status = "failed"
+        try:
+            result = await step.perform(root, step.kind)
+            status = "completed"
+        except Pause:
+            status = "paused"
+            raise
+        except asyncio.CancelledError:
+            status = "cancelled"
+            self.cancelled = True
+            raise
+        finally:
+            await self.journal.close(status)
+        return result
+
+    def _pending(self) -> HumanFeedbackPending:
+        in_memory = self.journal.claim is None
+        requests = sorted(self.requests, key=lambda request: (len(request.path), request.path))
+        handle = "pending" if in_memory else "pending.run_id"
+        return HumanFeedbackPending(
+            f"Run {self.run_id!r} is paused, waiting for a person: {', '.join(r.kind for r in requests)}. "
+            f"Catch this as `pending`, read pending.requests, then call resume({handle}, answers={{request.id: ...}}).",
+            run_id=self.run_id,
+            requests=requests,
+            callback_info=next((request.callback_info for request in requests if request.callback_info), None),
+            journal=self.journal if in_memory else None,
+        )
+
+    def __repr__(self) -> str:
+        return f"Run(run_id={self.run_id!r}, name={self.name!r})"
+
+
+class Guest:
+    """A step that user code started inside another. It shares that run's journal, stream, usage and cancellation."""
+
+    def __init__(self, host: Scope, step: Step[Any]) -> None:
+        self.run_id = host.run.run_id
+        key = host.next_key(step.kind, step.known_fingerprint)
+        self.task = asyncio.create_task(step.perform(host, key), name=f"crewrt step {host.path_of(key)}")
+        guests = host.guests = host.guests or set()
+        guests.add(self.task)
+        self.task.add_done_callback(guests.discard)
+
+    def cancel(self) -> None:
+        self.task.cancel()
+
+
+Job = Run | Guest
+
+
+def new_run_id() -> str:
+    return os.urandom(16).hex()
+
+
+def start(step: Step[Any], host: Scope | None, name: str) -> Job:
+    """Perform a step inside `host`, or else as a run of its own that is not saved."""
+    if host is not None:
+        return Guest(host, step)
+
+    async def opening() -> tuple[Journal, Step[Any]]:
+        return Journal({}), step
+
+    return Run(new_run_id(), name, opening)
+
+
+async def wait_for(job: Job) -> None:
+    """Wait until the job has ended. If the caller is cancelled, so is the job, and it has stopped when this raises."""
+    task, cancelled = job.task, None
+    while not task.done():
+        ended = task.get_loop().create_future()
+        task.add_done_callback(lambda _, ended=ended: ended.done() or ended.set_result(None))  # type: ignore[misc]
+        try:
+            await ended
+        except asyncio.CancelledError as error:
+            cancelled = error
+            job.cancel()
+    if not task.cancelled():
+        task.exception()  # marks it as seen
+    if cancelled is not None:
+        raise cancelled
+
+
+async def outcome(job: Job) -> Any:
+    await wait_for(job)
+    if job.task.cancelled():
+        raise RunCancelledError(f"Run {job.run_id!r} was cancelled.")
+    return job.task.result()

@@ -1,0 +1,197 @@
+"""A place in a run's tree of steps: whose work it is, who watches it, and what it has used."""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
+
+from crewrt import events
+from crewrt.threads import running_loop
+from crewrt.usage import Charge
+
+if TYPE_CHECKING:
+    from crewrt.runtime.run import Run
+
+TextKind = Literal["text", "reasoning"]
+
+
+@dataclass(slots=True)
+class Cast:
+    """The definitions at work, and the names that events and chunks give them."""
+
+    crew: Any = None
+    task: Any = None
+    agent: Any = None
+    names: dict[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """What kickoff was given, such as `context`."""
+
+
+@dataclass(slots=True)
+class Pieces:
+    """The text that one network read brought. It becomes chunks or events only when someone reads it."""
+
+    scope: "Scope"
+    kind: TextKind
+    texts: Sequence[str]
+    first_seq: int
+
+    def event_class(self) -> "type[events.LLMStreamChunkEvent | events.LLMThinkingChunkEvent]":
+        return events.LLMStreamChunkEvent if self.kind == "text" else events.LLMThinkingChunkEvent
+
+    def as_events(self) -> "list[events.BaseEvent]":
+        cls, call_id, place = self.event_class(), self.scope.call_id, self.scope.place()
+        return [
+            cls(chunk=text, call_id=call_id, seq=seq, **place) for seq, text in enumerate(self.texts, self.first_seq)
+        ]
+
+
+class Observer(Protocol):
+    """Hears the events of one step and of all below it, at once. It must neither block nor raise."""
+
+    def hear(self, event: "events.BaseEvent") -> None: ...
+
+
+class Reader(Protocol):
+    """A stream's buffer: the one kind of observer that takes live text and may make a run wait."""
+
+    drafts: bool
+
+    def hear(self, event: "events.BaseEvent") -> None: ...
+    def take(self, pieces: Pieces) -> None: ...
+    async def room(self) -> None: ...
+
+
+class Scope:
+    run: "Run"
+    path: str
+    parent: "Scope | None"
+    cast: Cast
+    observers: tuple[Observer, ...]
+    readers: tuple[Reader, ...]
+    charges: list[Charge]
+    """The model requests made here and below, replayed ones included."""
+
+    withheld = False
+    """Text produced here may yet be changed or rejected, so it is not streamed."""
+    verbose = False
+    is_open = True
+    guests: "set[asyncio.Task[Any]] | None" = None
+    """Kickoffs and steps that user code started from here, and that are still going."""
+    _occurrences: dict[str, int] | None = None
+
+    @classmethod
+    def root(cls, run: "Run") -> Self:
+        scope = cls()
+        scope.run, scope.path, scope.parent, scope.cast = run, "", None, Cast()
+        scope.observers, scope.readers, scope.charges = (), (), []
+        return scope
+
+    @property
+    def call_id(self) -> str:
+        return f"{self.run.run_id}/{self.path}"
+
+    @property
+    def source(self) -> object:
+        """What a two-argument handler gets as its first."""
+        return self.cast.agent or self.cast.task or self.cast.crew
+
+    def path_of(self, key: str) -> str:
+        return f"{self.path}/{key}" if self.path else key
+
+    def next_key(self, name: str, fingerprint: str | None) -> str:
+        """Number a child that user code starts. On resume it finds its own record, even if it arrives out of turn."""
+        if self._occurrences is None:
+            self._occurrences = {}
+        taken = self._occurrences  # the keys in use, and for each name the lowest number that may be free
+        keys = self.run.journal.keys_with(self.path, name, fingerprint)
+        while keys and keys[-1] in taken:
+            keys.pop()
+        if keys:
+            key = keys.pop()
+        else:
+            while (key := f"{name}:{taken.get(name, 0)}") in taken:
+                taken[name] = taken.get(name, 0) + 1
+        taken[key] = 0
+        return key
+
+    def lineage(self) -> "Iterator[Scope]":
+        """This scope, then each one around it."""
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+    def charge(self, charges: Sequence[Charge]) -> None:
+        for scope in self.lineage():
+            scope.charges += charges
+
+    def hook_fields(self) -> dict[str, Any]:
+        cast = self.cast
+        context = cast.options.get("context")
+        return {
+            "run_id": self.run.run_id,
+            "context": context,
+            "agent": cast.agent,
+            "task": cast.task,
+            "crew": cast.crew,
+        }
+
+    def observed(self) -> bool:
+        """Events are built only when this is true."""
+        return bool(self.observers) or self.run.audience.listening()
+
+    def place(self) -> dict[str, Any]:
+        parent = self.parent.path if self.parent else None
+        return {"run_id": self.run.run_id, "path": self.path, "parent": parent or None, **self.cast.names}
+
+    def emit(self, cls: "type[events.BaseEvent]", **fields: Any) -> None:
+        run = self.run
+        run.seq += 1
+        if self.observers or run.audience.wants(cls):
+            self._deliver(self.source, cls(seq=run.seq, **self.place(), **fields))
+
+    def adopt(self, source: object, event: "events.BaseEvent") -> None:
+        """Emit a user's own event as one of this step's, from any thread."""
+        if running_loop() is not self.run.loop:
+            self.run.loop.call_soon_threadsafe(self.adopt, source, event)
+            return
+        self.run.seq += 1
+        self._deliver(source, event.model_copy(update={"seq": self.run.seq, **self.place()}))
+
+    def _deliver(self, source: object, event: "events.BaseEvent") -> None:
+        for observer in self.observers:
+            observer.hear(event)
+        self.run.audience.deliver(source, event)
+
+    async def publish(self, kind: TextKind, texts: Sequence[str], *, wait: bool = True) -> None:
+        """Send text to the streams and the bus, then `wait` until the streams have room for more."""
+        run = self.run
+        pieces = Pieces(self, kind, texts, run.seq + 1)
+        run.seq += len(texts)
+        if run.audience.listening() and run.audience.wants(pieces.event_class()):
+            source = self.source
+            for event in pieces.as_events():
+                run.audience.deliver(source, event)
+        for reader in self.readers:
+            reader.take(pieces)
+        for reader in self.readers if wait else ():
+            await reader.room()
+
+    def withdraw(self) -> None:
+        """Take back the text published here."""
+        if self.observed():
+            self.emit(events.LLMStreamResetEvent, call_id=self.call_id)
+
+    def shows_drafts(self) -> bool:
+        return bool(self.readers) and all(reader.drafts for reader in self.readers)
+
+
+active_scope: ContextVar[Scope | None] = ContextVar("crewrt_scope", default=None)
+
+
+def current_scope() -> Scope | None:
+    """The step that the calling code runs in. A background task that has outlived its step is in none."""
+    scope = active_scope.get()
+    return scope if scope is not None and scope.is_open else None

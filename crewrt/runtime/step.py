@@ -1,0 +1,244 @@
+"""The one primitive. A kickoff, a task, a model call, a tool call and a question to a person are all steps."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+from crewrt import events
+from crewrt.errors import ResumeMismatchError
+from crewrt.runtime.journal import Record
+from crewrt.runtime.scope import Cast, Reader, Scope, active_scope
+from crewrt.usage import UsageMetrics
+
+T = TypeVar("T")
+
+
+class Pause(BaseException):
+    """Unwinds a run that waits for a person. It is no `Exception`, so that user code does not swallow it."""
+
+
+class Step(Scope, ABC, Generic[T]):
+    """Subclasses say what to do and which events to emit. `perform` gives the step a path, a record and an outcome."""
+
+    kind: ClassVar[str]
+    completed_type: ClassVar[str] = "step_completed"
+    """The `type` of the event that ends it well, which `on_events` may name."""
+    replayable: ClassVar[bool] = False
+    """Its result is recorded and returned on resume. Other steps run again, and their children replay."""
+
+    label = ""
+    replayed = False
+    """It finished in an earlier attempt, so it emits nothing."""
+    known_fingerprint: str | None = None
+    """Set on steps that user code starts. It is checked even without a checkpoint, as they may come in any order."""
+    options: Mapping[str, Any] = {}
+    """Kickoff options that apply from this step down."""
+    own_reader: Reader | None = None
+    _announced = False
+
+    @abstractmethod
+    async def execute(self) -> T: ...
+
+    def enter(self) -> None:
+        """Change what the step inherited from its parent."""
+
+    async def prepare(self) -> None:
+        """Run the hooks that must act before anyone hears of the step."""
+
+    def fingerprint(self) -> str | None:
+        """A digest of the step's input, asked for only when the run is checkpointed."""
+        return self.known_fingerprint
+
+    def encode(self, result: T) -> Any:
+        return result
+
+    def decode(self, value: Any) -> T:
+        return value  # type: ignore[no-any-return]
+
+    def emit_started(self) -> None:
+        self.emit(events.StepStartedEvent)
+
+    def emit_completed(self, result: T) -> None:
+        self.emit(events.StepCompletedEvent)
+
+    def emit_failed(self, error: str) -> None:
+        self.emit(events.StepFailedEvent, error=error)
+
+    def emit_cancelled(self) -> None:
+        self.emit(events.StepCancelledEvent)
+
+    async def perform(self, parent: Scope, key: str) -> T:
+        self._attach(parent, key)
+        journal = self.run.journal
+        earlier = journal.latest.get(self.path)
+        if earlier is not None and self._matches(earlier) and earlier["op"] == "done":
+            self.replayed = True
+            if self.replayable:
+                return self._replay(earlier)
+        began = time.time()
+        token = active_scope.set(self)
+        try:
+            await self.prepare()
+            if not self.replayed:
+                self._announce()
+            try:
+                result = await self.execute()
+            except BaseException as error:
+                await self._see_guests_out(cancel=not isinstance(error, Pause))
+                raise
+            if self.guests:
+                await self._see_guests_out(cancel=False)
+            if not self.replayed:
+                self._record_result(result, began)
+                if journal.claim is not None and self._must_commit():
+                    await journal.commit()
+            if self.run.cancelled:
+                raise asyncio.CancelledError  # user code swallowed the first one
+        except BaseException as error:
+            self._announce_failure(error)
+            raise
+        finally:
+            self.is_open = False
+            active_scope.reset(token)
+        if self._announced:
+            self.emit_completed(result)
+        return result
+
+    def record(self, op: Any, **fields: Any) -> None:
+        record: Any = {"op": op, "path": self.path, "at": time.time(), "kind": self.kind, "label": self.label, **fields}
+        if fingerprint := self._checked_fingerprint():
+            record["fingerprint"] = fingerprint
+        self.run.journal.add(record)
+
+    def _checked_fingerprint(self) -> str | None:
+        return self.known_fingerprint if self.run.journal.claim is None else self.fingerprint()
+
+    def _attach(self, parent: Scope, key: str) -> None:
+        self.run = parent.run
+        self.parent = parent
+        self.path = parent.path_of(key)
+        self.cast = parent.cast
+        self.observers = parent.observers
+        self.readers = parent.readers
+        self.withheld = parent.withheld
+        self.charges = []
+        self.enter()
+        if self.options:
+            cast = self.cast
+            self.cast = Cast(cast.crew, cast.task, cast.agent, cast.names, {**cast.options, **self.options})
+        if self.verbose and not parent.verbose:
+            from crewrt.runtime.progress import Progress
+
+            self.observers += (Progress(),)
+        elif parent.verbose:
+            self.verbose = True
+        if self.own_reader is not None:
+            self.observers += (self.own_reader,)
+            self.readers += (self.own_reader,)
+
+    def _matches(self, earlier: Record) -> bool:
+        journal = self.run.journal
+        if earlier.get("fingerprint") == self._checked_fingerprint():
+            return True
+        if self.path in journal.inherited:
+            journal.add({"op": "forget", "path": self.path, "at": time.time()})
+            return False
+        names = self.cast.names
+        owner = ", ".join(repr(names[name][:60]) for name in ("task_name", "agent_role") if names.get(name))
+        raise ResumeMismatchError(
+            f"Run {self.run.run_id!r} can't be resumed: the input of step {self.path!r} ({owner or self.label}) "
+            "differs from the recorded one, so a prompt, a tool or the order of the work has changed. Put that back, "
+            "or fork the run to redo what changed: (await RuntimeState.load(checkpoint, run_id)).fork().",
+            path=self.path,
+        )
+
+    def _replay(self, record: Record) -> T:
+        self.is_open = False
+        usage = record.get("usage", ())
+        if self.run.journal.claim is None:
+            self.charge(usage)
+            return record["value"]  # type: ignore[no-any-return]
+        self.charge([(model, UsageMetrics(**counts)) for model, counts in usage])
+        return self.decode(record["value"])
+
+    def _announce(self) -> None:
+        # In a fork, or after more work was added, a step can be new under a parent that had finished.
+        if isinstance(self.parent, Step) and self.parent.replayed:
+            self.parent.replayed = False
+            self.parent._announce()
+        if not self.replayable and (self.run.journal.claim is not None or self.known_fingerprint):
+            self.record("start")
+        if self.observed():
+            self._announced = True
+            self.emit_started()
+
+    def _announce_failure(self, error: BaseException) -> None:
+        if not self._announced:
+            return
+        if isinstance(error, Pause):
+            self.emit(events.StepPausedEvent)
+        elif isinstance(error, asyncio.CancelledError):
+            self.emit_cancelled()
+        else:
+            self.emit_failed(describe(error))
+
+    def _record_result(self, result: T, began: float) -> None:
+        if self.run.journal.claim is None:
+            self.record("done", value=result if self.replayable else None, usage=self.charges)
+            return
+        fields: dict[str, Any] = {"began": began}
+        if self.replayable:
+            fields["value"] = self.encode(result)
+            if self.charges:
+                fields["usage"] = [(model, usage.model_dump(exclude_defaults=True)) for model, usage in self.charges]
+        self.record("done", **fields)
+
+    def _must_commit(self) -> bool:
+        if not self.replayable and not self._announced:
+            return False  # nobody hears of it and nothing is lost without it, so it rides with the next commit
+        on_events = self.run.journal.on_events
+        return on_events is None or self.completed_type in on_events or "/" not in self.path
+
+    async def _see_guests_out(self, *, cancel: bool) -> None:
+        """No work outlives the step that started it."""
+        try:
+            while self.guests:
+                for guest in self.guests if cancel else ():
+                    guest.cancel()
+                await asyncio.wait(self.guests)
+        finally:
+            for guest in self.guests or ():
+                guest.cancel()
+
+
+async def perform_together(parent: Scope, children: Sequence[tuple[str, Step[T]]]) -> list[T]:
+    """Run keyed steps at once. A pause lets the others finish; an error cancels them and surfaces alone."""
+    if len(children) == 1:
+        key, step = children[0]
+        return [await step.perform(parent, key)]
+    paused = False
+
+    async def perform(key: str, step: Step[T]) -> Any:
+        nonlocal paused
+        try:
+            return await step.perform(parent, key)
+        except Pause:
+            paused = True
+
+    first_error = None
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(perform(key, step)) for key, step in children]
+    except BaseExceptionGroup as errors:
+        first_error = errors.exceptions[0]
+    if first_error is not None:
+        raise first_error
+    if paused:
+        raise Pause
+    return [task.result() for task in tasks]
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

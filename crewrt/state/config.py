@@ -1,0 +1,121 @@
+"""`CheckpointConfig`: where runs are saved, and what can be done with them there."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import Any, Self
+
+from pydantic import Field, InstanceOf, field_validator, model_validator
+
+from crewrt.definition import Definition, did_you_mean
+from crewrt.errors import ConfigurationError, RunConflictError, RunNotFoundError
+from crewrt.runtime.answers import HumanRequest, open_requests, record_answers
+from crewrt.runtime.journal import Header, Journal, Status
+from crewrt.state.store import CheckpointProvider, RunInfo, Store
+
+SAVING_EVENTS = (
+    "llm_call_completed",
+    "tool_usage_finished",
+    "agent_execution_completed",
+    "task_completed",
+    "crew_kickoff_completed",
+    "*",
+)
+
+
+def _sqlite() -> CheckpointProvider:
+    from crewrt.state.sqlite import SqliteProvider
+
+    return SqliteProvider()
+
+
+class CheckpointConfig(Definition):
+    location: str | None = None
+    """By default `.checkpoints` in the working folder."""
+    provider: InstanceOf[CheckpointProvider] = Field(default_factory=_sqlite)
+    on_events: list[str] | None = None
+    """Save only at these events, not after each step. Tool starts and results are always saved."""
+
+    _where: str = ""
+
+    def __init__(self, location: "str | os.PathLike[str] | None" = None, **fields: Any) -> None:
+        super().__init__(location=location, **fields)
+
+    @field_validator("location", mode="before")
+    @classmethod
+    def _as_text(cls, location: Any) -> Any:
+        return os.fspath(location) if isinstance(location, os.PathLike) else location
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in self.on_events or ():
+            if name not in SAVING_EVENTS:
+                raise ConfigurationError(
+                    f"on_events can't save at {name!r}.{did_you_mean(name, SAVING_EVENTS)} It takes {SAVING_EVENTS}."
+                )
+        if self.location == ":memory:":
+            raise ConfigurationError("A run with no checkpoint is kept in memory already. Leave checkpoint out.")
+        # Fixed now, so that a later change of working folder does not move the store.
+        self._where = self.provider.locate(self.location)
+        return self
+
+    @property
+    def store(self) -> Store:
+        return self.provider.store(self._where)
+
+    async def begin(self, header: Header) -> Journal:
+        return Journal(header, await self.store.create(header), self._saving_events())
+
+    async def reopen(self, run_id: str, *, takeover: bool = False) -> Journal:
+        claim, status = await self.store.claim(run_id, takeover=takeover)
+        journal = Journal({}, claim, self._saving_events())
+        journal.status = status
+        try:
+            _, journal.header, records = await self.store.read(run_id)
+            journal.load(records)
+        except BaseException:
+            await journal.close(status)
+            raise
+        return journal
+
+    def _saving_events(self) -> frozenset[str] | None:
+        return None if self.on_events is None or "*" in self.on_events else frozenset(self.on_events)
+
+    async def list_runs(self, *, status: Status | None = None, name: str | None = None) -> list[RunInfo]:
+        """The newest first."""
+        runs = await self.store.list_runs()
+        return [run for run in runs if status in (None, run.status) and name in (None, run.name)]
+
+    async def requests(self, run_id: str) -> list[HumanRequest]:
+        """What the run is waiting to be told."""
+        _, header, records = await self.store.read(run_id)
+        journal = Journal(header)
+        journal.load(records)
+        return open_requests(journal)
+
+    async def answer(self, run_id: str, answers: Mapping[str, Any]) -> None:
+        """Record answers without the run's code. The next `resume(run_id)` acts on them."""
+        journal = await self.reopen(run_id)
+        try:
+            await record_answers(journal, answers)
+        finally:
+            await journal.close(journal.status)
+
+    async def delete(self, run_id: str) -> None:
+        await self.store.delete(run_id)
+
+    async def prune(
+        self, *, older_than: timedelta | None = None, keep: int = 0, statuses: tuple[Status, ...] = ("completed",)
+    ) -> list[str]:
+        """Delete runs with these statuses, but for the newest `keep` and any changed within `older_than`."""
+        if keep < 0:
+            raise ConfigurationError("keep can't be negative.")
+        cutoff = datetime.now(UTC) - (older_than or timedelta())
+        deleted = []
+        for run in [run for run in await self.list_runs() if run.status in statuses][keep:]:
+            if run.updated_at <= cutoff:
+                with suppress(RunConflictError, RunNotFoundError):  # someone resumed or deleted it meanwhile
+                    await self.delete(run.run_id)
+                    deleted.append(run.run_id)
+        return deleted

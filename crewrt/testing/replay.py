@@ -1,0 +1,62 @@
+"""A model that gives the replies of a saved run, offline."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, InstanceOf
+
+from crewrt.errors import LLMError
+from crewrt.llm.call import ModelCall
+from crewrt.llm.messages import Listener, Provider, Reply, Request
+from crewrt.llm.model import LLM
+from crewrt.runtime.journal import Journal
+from crewrt.runtime.scope import current_scope
+from crewrt.state.config import CheckpointConfig
+from crewrt.state.history import RuntimeState
+from crewrt.testing.scripted import stream_words
+
+
+class ReplayLLM(LLM):
+    """Answers each request as the saved run's model did. Tools, hooks and all else really run."""
+
+    state: InstanceOf[RuntimeState] = Field(exclude=True)
+    strict: bool = True
+    """A request that differs from the saved one fails. Otherwise it gets the reply of the step at the same path."""
+
+    def __init__(self, state: "RuntimeState | str | os.PathLike[str]", **settings: Any) -> None:
+        """`state` may be the path of a file that holds `RuntimeState.to_json()`."""
+        if not isinstance(state, RuntimeState):
+            state = RuntimeState.from_json(Path(state).read_bytes())
+        super().__init__(**{"model": "replay", **settings}, state=state)
+
+    @classmethod
+    async def load(cls, checkpoint: CheckpointConfig | bool, run_id: str, *, strict: bool = True) -> Self:
+        return cls(await RuntimeState.load(checkpoint, run_id), strict=strict)
+
+    @cached_property
+    def provider(self) -> Provider:
+        return _Recording(self.state, self.strict)
+
+
+class _Recording:
+    def __init__(self, state: RuntimeState, strict: bool) -> None:
+        journal = Journal(state.header)
+        journal.load(state.records)
+        self._run_id, self._strict = state.run_id, strict
+        self._by_path = {path: record for path, record in journal.latest.items() if record["kind"] == "llm"}
+        self._by_input = {record["fingerprint"]: record for record in self._by_path.values()}
+
+    async def complete(self, request: Request, listener: Listener | None) -> Reply:
+        call = current_scope()
+        assert isinstance(call, ModelCall)
+        record = self._by_path.get(call.path)
+        if record is None or record["fingerprint"] != call.fingerprint():
+            record = self._by_input.get(call.fingerprint(), None if self._strict else record)
+        if record is None:
+            raise LLMError(
+                f"Run {self._run_id!r} has no reply for the request at {call.path!r}: a prompt, a tool or a tool's "
+                "result has changed. Record the run again, or pass strict=False to match by position."
+            )
+        return await stream_words(Reply.from_record(record["value"]), listener)

@@ -1,0 +1,1 @@
+"""One module for each wire protocol or back end. The registry finds them by name."""

@@ -1,0 +1,256 @@
+"""Anthropic Messages."""
+
+import os
+import re
+from typing import Any
+
+from crewrt.errors import LLMError
+from crewrt.llm.messages import Message, Reply, Request, Schema, ToolCall, text_of
+from crewrt.llm.model import LLM
+from crewrt.llm.schemas import closed_schema
+from crewrt.providers.failures import ErrorInReply
+from crewrt.providers.http import Assembler, HttpProvider
+from crewrt.usage import UsageMetrics
+
+API_VERSION = "2023-06-01"
+DEFAULT_MAX_TOKENS = 8192
+
+_FINISH_REASONS = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "tool_use": "tool_calls",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+}
+_NOT_ENFORCED = frozenset(
+    "default minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength pattern format "  # noqa: SIM905
+    "minItems maxItems uniqueItems".split()
+)
+
+
+class MessagesAssembler(Assembler):
+    def __init__(self, origin: str) -> None:
+        super().__init__(origin)
+        self._blocks: dict[int, dict[str, Any]] = {}
+        self._pieces: dict[int, list[str]] = {}
+        self._usage: dict[str, Any] = {}
+        self._stop: str | None = None
+
+    def read_body(self, body: Any) -> None:
+        if not isinstance(body.get("content"), list):
+            raise ErrorInReply(body)
+        self._read_message(body)
+
+    def read_events(self, events: list[Any]) -> None:
+        for event in events:
+            kind = event.get("type") if type(event) is dict else "ping"
+            if kind == "content_block_delta":
+                delta, index = event["delta"], event.get("index", 0)
+                if text := delta.get("text"):
+                    self.text.append(text)
+                elif text := delta.get("thinking"):
+                    self.reasoning.append(text)
+                elif signature := delta.get("signature"):
+                    block = self._blocks[index]
+                    block["signature"] = (block.get("signature") or "") + signature
+                if text := text or delta.get("partial_json"):
+                    self._pieces.setdefault(index, []).append(text)
+            elif kind == "content_block_start":
+                self._open_block(event.get("index", 0), event["content_block"])
+            elif kind == "message_start":
+                self._read_message(event["message"])
+            elif kind == "message_delta":
+                self._read_usage(event)
+                self._stop = (event.get("delta") or {}).get("stop_reason") or self._stop
+                self.complete = self._stop is not None
+            elif kind == "message_stop":
+                self.complete = self.closed = True
+            elif kind != "ping" and event.get("error"):
+                raise ErrorInReply(event)
+
+    def _read_message(self, message: dict[str, Any]) -> None:
+        self._read_usage(message)
+        self._stop = message.get("stop_reason")
+        for index, block in enumerate(message.get("content") or ()):
+            self._open_block(index, block)
+
+    def _read_usage(self, holder: dict[str, Any]) -> None:
+        self._usage.update({key: count for key, count in (holder.get("usage") or {}).items() if count is not None})
+
+    def _open_block(self, index: int, block: dict[str, Any]) -> None:
+        self._blocks[index] = block
+        if block["type"] in ("text", "thinking") and (text := block.get(block["type"])):
+            (self.text if block["type"] == "text" else self.reasoning).append(text)
+            self._pieces[index] = [text]
+
+    def usage(self) -> UsageMetrics | None:
+        if not self._usage:
+            return None
+        count = self._usage.get
+        read, written = count("cache_read_input_tokens", 0), count("cache_creation_input_tokens", 0)
+        prompt, completion = count("input_tokens", 0) + read + written, count("output_tokens", 0)
+        return UsageMetrics(
+            total_tokens=prompt + completion,
+            prompt_tokens=prompt,
+            completion_tokens=completion,
+            cached_prompt_tokens=read,
+            cache_creation_tokens=written,
+            reasoning_tokens=count("output_tokens_details", {}).get("thinking_tokens") or 0,
+            successful_requests=1,
+        )
+
+    def reply(self) -> Reply:
+        if self._stop == "schema_enforcement_failed":
+            raise LLMError("Anthropic could not hold its reply to the schema. Simplify the schema.", retryable=True)
+        finish = _FINISH_REASONS.get(self._stop or "", self._stop)
+        calls: list[ToolCall] = []
+        layout: list[dict[str, Any]] = []
+        last = max(self._blocks, default=0)
+        for index, block in self._blocks.items():
+            joined = "".join(self._pieces.get(index, ()))
+            if block["type"] == "tool_use":
+                cut_off = finish == "length" and index == last
+                call = ToolCall.parse(block["name"], joined or block.get("input") or "", block["id"], cut_off=cut_off)
+                # A whole body holds what was parsed of a cut-off call, which looks complete.
+                calls.append(ToolCall.parse(call.name, "", call.id, cut_off=True) if cut_off and not joined else call)
+                layout.append({"type": "tool_use"})
+            elif block["type"] == "text":
+                layout.append({"type": "text", "length": len(joined)})
+            elif block["type"] == "thinking":
+                layout.append({"type": "thinking", "thinking": joined, "signature": block.get("signature") or ""})
+            elif block["type"] == "redacted_thinking":
+                layout.append(block)
+        has_thinking = any("thinking" in block["type"] for block in layout)
+        return Reply(
+            "".join(self.text),
+            calls,
+            self.usage() or UsageMetrics(),
+            finish,
+            "".join(self.reasoning),
+            "The model declined to answer." if self._stop == "refusal" else "",
+            {"origin": self.origin, "layout": layout} if has_thinking else None,
+        )
+
+
+class Anthropic(HttpProvider):
+    assembler = MessagesAssembler
+
+    def path(self, base_path: str) -> str:
+        return base_path.removesuffix("/v1/messages").removesuffix("/v1") + "/v1/messages"
+
+    def headers(self, llm: LLM, key: str) -> dict[str, str]:
+        headers = {"anthropic-version": llm.api_version or API_VERSION}
+        if key and key == os.environ.get("ANTHROPIC_AUTH_TOKEN", "").strip():
+            headers["Authorization"] = f"Bearer {key}"
+        elif key:
+            headers["x-api-key"] = key
+        return headers
+
+    def settings(self, llm: LLM) -> dict[str, Any]:
+        thinking = llm.thinking or ({"type": "adaptive"} if llm.reasoning_effort else None)
+        return {
+            "model": self.model,
+            "max_tokens": llm.max_tokens or DEFAULT_MAX_TOKENS + (thinking or {}).get("budget_tokens", 0),
+            "temperature": llm.temperature,
+            "top_p": llm.top_p,
+            "stop_sequences": [llm.stop] if isinstance(llm.stop, str) else llm.stop or None,
+            "thinking": thinking,
+            "output_config": {"effort": llm.reasoning_effort} if llm.reasoning_effort else None,
+        }
+
+    def encode(self, request: Request, body: dict[str, Any], *, stream: bool) -> None:
+        if system := [text_of(message["content"]) for message in request.messages if message["role"] == "system"]:
+            body["system"] = "\n\n".join(system)
+        body["messages"] = self._turns(request.messages)
+        if request.tools:
+            body["tools"] = [tool.derive(_as_tool) for tool in request.tools]
+            if choice := request.tool_choice:
+                mode = {"auto": "auto", "none": "none", "required": "any"}.get(choice)
+                body["tool_choice"] = {"type": mode} if mode else {"type": "tool", "name": choice}
+        if request.output and (schema := request.output.derive(_closed)):
+            body["output_config"] = {
+                **body.get("output_config", {}),
+                "format": {"type": "json_schema", "schema": schema},
+            }
+        if stream:
+            body["stream"] = True
+
+    def _turns(self, messages: list[Message]) -> list[dict[str, Any]]:
+        """Leave out empty turns, which are refused, and join neighbours of one role."""
+        turns: list[dict[str, Any]] = []
+        for message in messages:
+            if message["role"] == "system":
+                continue
+            role = "assistant" if message["role"] == "assistant" else "user"
+            blocks = self._assistant_blocks(message) if role == "assistant" else _user_blocks(message)
+            if turns and turns[-1]["role"] == role:
+                turns[-1]["content"] += blocks
+            elif blocks:
+                turns.append({"role": role, "content": blocks})
+        return turns
+
+    def _assistant_blocks(self, message: Message) -> list[dict[str, Any]]:
+        text, calls = text_of(message["content"]), [_as_tool_use(call) for call in message.get("tool_calls") or ()]
+        native = message.get("native")
+        blocks: list[dict[str, Any]] = []
+        if native and native["origin"] == self.origin and (text.strip() or calls):
+            # Thinking goes back signed and in its place. Text comes from the message, as a hook may have changed it.
+            layout = native["layout"]
+            as_written = sum(slot.get("length", 0) for slot in layout) == len(text)
+            for slot in layout:
+                if slot["type"] == "text":
+                    end = slot["length"] if as_written else len(text)
+                    blocks += _text_blocks(text[:end])
+                    text = text[end:]
+                elif slot["type"] == "tool_use":
+                    blocks, calls = blocks + calls[:1], calls[1:]
+                else:
+                    blocks.append(slot)
+        return blocks + _text_blocks(text) + calls
+
+
+def _text_blocks(text: str) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": text}] if text.strip() else []
+
+
+def _user_blocks(message: Message) -> list[dict[str, Any]]:
+    content = message["content"]
+    if message["role"] == "tool":
+        block: dict[str, Any] = {"type": "tool_result", "tool_use_id": _legal_id(message["tool_call_id"])}
+        if (text := text_of(content)).strip():
+            block["content"] = text
+        if message.get("is_error"):
+            block["is_error"] = True
+        return [block]
+    if isinstance(content, str):
+        return _text_blocks(content)
+    return [block for part in content for block in _part_blocks(part)]
+
+
+def _part_blocks(part: dict[str, Any]) -> list[dict[str, Any]]:
+    if part.get("type") != "image_url":
+        return [] if part.get("type") == "text" and not part["text"].strip() else [part]
+    url = part["image_url"]["url"]
+    if inline := re.match(r"data:([^;,]+);base64,", url):
+        return [{"type": "image", "source": {"type": "base64", "media_type": inline[1], "data": url[inline.end() :]}}]
+    return [{"type": "image", "source": {"type": "url", "url": url}}]
+
+
+def _as_tool_use(call: dict[str, Any]) -> dict[str, Any]:
+    parsed = ToolCall.parse(call["function"]["name"], call["function"].get("arguments"), call["id"])
+    return {"type": "tool_use", "id": _legal_id(parsed.id), "name": parsed.name, "input": parsed.arguments}
+
+
+def _legal_id(call_id: str) -> str:
+    return _ILLEGAL_IN_ID.sub("_", call_id)
+
+
+_ILLEGAL_IN_ID = re.compile(r"[^A-Za-z0-9_-]")
+
+
+def _as_tool(tool: Schema) -> dict[str, Any]:
+    return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+
+
+def _closed(output: Schema) -> dict[str, Any] | None:
+    return closed_schema(output.parameters, all_required=False, as_text=_NOT_ENFORCED)

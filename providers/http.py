@@ -1,0 +1,248 @@
+"""What the wire protocols share: the connection pool, one POST, and reading its reply whole or as it arrives."""
+
+import asyncio
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from multidict import CIMultiDict
+from pydantic_core import PydanticSerializationError, from_json, to_json
+from yarl import URL
+
+from crewrt.errors import LLMConfigurationError, LLMConnectionError, LLMError
+from crewrt.llm.messages import Listener, Reply, Request
+from crewrt.llm.model import LLM, without_secrets
+from crewrt.llm.registry import Vendor, first_variable
+from crewrt.llm.schemas import schema_of
+from crewrt.providers.failures import ErrorInReply, provider_error
+from crewrt.providers.sse import EventReader
+from crewrt.resources import loop_resources
+from crewrt.usage import UsageMetrics
+
+CONNECT_TIMEOUT = 30.0
+
+_MASKED_KEY = re.compile(r"[\w-]{0,200}\*{3,}[\w-]*")
+_REFUSES_SCHEMA = re.compile(r"response_format|json_schema|output_config|output format|structured output|schema", re.I)
+
+
+def http_session() -> aiohttp.ClientSession:
+    """This loop's pool. It has no cap on connections, and no cookies that could pass between users."""
+    return loop_resources().get(_new_session, _new_session, aiohttp.ClientSession.close)
+
+
+def _new_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
+
+
+class Assembler(ABC):
+    """Builds one reply from a whole body, or from the events of a stream."""
+
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+        self.text: list[str] = []
+        self.reasoning: list[str] = []
+        self.complete = False
+        """The reply has been marked as finished."""
+        self.closed = False
+        """No more events will come."""
+
+    @abstractmethod
+    def read_body(self, body: Any) -> None: ...
+
+    @abstractmethod
+    def read_events(self, events: list[Any]) -> None: ...
+
+    @abstractmethod
+    def usage(self) -> UsageMetrics | None: ...
+
+    @abstractmethod
+    def reply(self) -> Reply: ...
+
+
+class HttpProvider(ABC):
+    assembler: Callable[[str], Assembler]
+
+    def __init__(self, llm: LLM, vendor: Vendor, model: str) -> None:
+        self.vendor, self.model = vendor, model
+        base_url = (llm.base_url or first_variable(vendor.url_variables) or vendor.base_url).strip()
+        base = _parse_url(base_url)
+        self.is_official = base.host == URL(vendor.base_url).host
+        key = ((llm.api_key and llm.api_key.get_secret_value()) or first_variable(vendor.key_variables) or "").strip()
+        extra_headers = {name: value.get_secret_value() for name, value in llm.default_headers.items()}
+        self._key_hint = f"api_key= or {vendor.key_variables[0]}" if vendor.key_variables else "api_key="
+        if not key and vendor.needs_key and self.is_official and not extra_headers:
+            raise LLMConfigurationError(f"The model {llm.model!r} needs an API key. Set {self._key_hint}.")
+        if not all(value.isprintable() for value in (key, *extra_headers.values())):
+            raise LLMConfigurationError(f"A key or header holds a line break or the like. Check {self._key_hint}.")
+        self._url = base.with_path(self.path(base.path.rstrip("/")), keep_query=True)
+        self._headers = CIMultiDict({"Content-Type": "application/json", "User-Agent": "crewrt"})
+        self._headers.update(self.headers(llm, "" if base.user else key))
+        self._headers.update(extra_headers)
+        secrets = (key, base.password, *base.query.values(), *extra_headers.values())
+        self._secrets = [secret for secret in secrets if secret and len(secret) >= 8]
+        self._timeout = aiohttp.ClientTimeout(
+            sock_connect=min(CONNECT_TIMEOUT, llm.timeout or 600), sock_read=llm.timeout
+        )
+        self._proxy = None if proxy_bypass(base.host or "") or _is_loopback(base) else getproxies().get(base.scheme)
+        self._who = f"{llm.model} at {without_secrets(str(self._url))}"
+        self.origin = f"{base.host}:{base.port}/{model}"
+        self._default_output = schema_of(llm.response_format) if isinstance(llm.response_format, type) else None
+        self._refused_schemas: set[str] = set()
+        self._settings = {name: value for name, value in self.settings(llm).items() if value is not None}
+        self._settings.update(llm.extra_body)
+
+    @abstractmethod
+    def path(self, base_path: str) -> str: ...
+
+    @abstractmethod
+    def headers(self, llm: LLM, key: str) -> dict[str, str]: ...
+
+    @abstractmethod
+    def settings(self, llm: LLM) -> dict[str, Any]:
+        """The part of the body that is the same in each request. None means leave it out."""
+
+    @abstractmethod
+    def encode(self, request: Request, body: dict[str, Any], *, stream: bool) -> None:
+        """Add the request to `body`."""
+
+    async def complete(self, request: Request, listener: Listener | None) -> Reply:
+        output = request.output or self._default_output
+        if output and output.name in self._refused_schemas:
+            output = None
+        if output is not request.output:
+            request = Request(request.messages, request.tools, request.tool_choice, output)
+        body = self._settings.copy()
+        self.encode(request, body, stream=listener is not None)
+        try:
+            return await self._post(body, listener)
+        except LLMError as error:
+            error.args = (self._scrub(str(error)),)
+            if output is None or error.status not in (400, 422) or not _REFUSES_SCHEMA.search(str(error)):
+                raise error from None
+        # Not every model can enforce a schema. Agents state it in the prompt too, and check the answer.
+        self._refused_schemas.add(output.name)
+        return await self.complete(request, listener)
+
+    async def _post(self, body: dict[str, Any], listener: Listener | None) -> Reply:
+        assembler = self.assembler(self.origin)
+        try:
+            async with http_session().post(
+                self._url,
+                data=to_json(body),
+                headers=self._headers,
+                timeout=self._timeout,
+                proxy=self._proxy,
+                allow_redirects=False,  # the key goes to the configured address only
+            ) as response:
+                if response.status >= 300:
+                    raise ErrorInReply(_json_or_text(await response.read()))
+                if listener is None:
+                    self._read_whole(await response.read(), assembler)
+                else:
+                    await self._read_stream(response.content, assembler, listener)
+            return assembler.reply()
+        except ErrorInReply as error:
+            raise provider_error(self._who, response.status, response.headers, error.body, self._key_hint) from None
+        except PydanticSerializationError as error:
+            raise LLMError(f"The request to {self._who} can't be written as JSON: {error}") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._connection_error(error) from None
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise LLMError(
+                f"The reply from {self._who} has an unexpected shape ({type(error).__name__}: {error}). "
+                "Check that base_url and the model's prefix name the same protocol."
+            ) from None
+
+    def _read_whole(self, data: bytes, assembler: Assembler) -> None:
+        body = _json_or_text(data)
+        if isinstance(body, dict) and not body.get("error"):
+            assembler.read_body(body)
+        elif not isinstance(body, str):
+            raise ErrorInReply(body)
+        elif re.search(rb"(?m)^data:", data):  # some servers stream whatever was asked
+            reader = EventReader()
+            assembler.read_events(reader.feed(data) + reader.close())
+            self._check_complete(reader, assembler)
+        elif not body.strip() or body.lstrip().startswith("{"):
+            raise self._cut_off()
+        else:
+            raise LLMError(f"{self._who} did not answer in JSON, but with {body[:200]!r}. Check base_url.")
+
+    async def _read_stream(self, content: aiohttp.StreamReader, assembler: Assembler, listener: Listener) -> None:
+        reader, text, reasoning = EventReader(), assembler.text, assembler.reasoning
+        sent_text = sent_reasoning = 0
+        try:
+            while True:
+                data = await content.readany()
+                try:
+                    assembler.read_events(reader.feed(data) if data else reader.close())
+                finally:  # what came before an error is still delivered
+                    if len(reasoning) > sent_reasoning:
+                        fresh, sent_reasoning = reasoning[sent_reasoning:], len(reasoning)
+                        await listener("reasoning", fresh)
+                    if len(text) > sent_text:
+                        fresh, sent_text = text[sent_text:], len(text)
+                        await listener("text", fresh)
+                if not data or reader.done or assembler.closed:
+                    break
+        except BaseException:
+            listener.usage = assembler.usage()
+            raise
+        if not reader.seen_data:
+            self._read_whole(reader.other, assembler)
+            return
+        self._check_complete(reader, assembler)
+        if not content.is_eof():  # the body's own end frees the connection for reuse, but is not worth a long wait
+            with suppress(TimeoutError, aiohttp.ClientError):
+                async with asyncio.timeout(0.1):
+                    await content.wait_eof()
+
+    def _check_complete(self, reader: EventReader, assembler: Assembler) -> None:
+        if not (reader.done or assembler.complete):
+            raise self._cut_off()
+
+    def _cut_off(self) -> LLMConnectionError:
+        return LLMConnectionError(
+            f"The reply from {self._who} was cut off before its end. Try again, or raise max_retries; "
+            "if it keeps happening, check for a proxy that closes long responses.",
+            retryable=True,
+        )
+
+    def _connection_error(self, error: Exception) -> LLMConnectionError:
+        if isinstance(error, aiohttp.ClientPayloadError):
+            return self._cut_off()
+        if isinstance(error, aiohttp.SocketTimeoutError):
+            advice = f"{self._who} was silent for {self._timeout.sock_read} s. Try again, or raise the LLM's timeout."
+        else:
+            cause = error.message if isinstance(error, aiohttp.ClientResponseError) else error
+            advice = f"Could not reach {self._who}: {cause}. Check that the server is running and base_url is right."
+        return LLMConnectionError(advice, retryable=not isinstance(error, aiohttp.ClientSSLError))
+
+    def _scrub(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "[key]")
+        return _MASKED_KEY.sub("[key]", text)
+
+
+def _parse_url(base_url: str) -> URL:
+    with suppress(ValueError):
+        if (url := URL(base_url)).scheme in ("http", "https") and url.host:
+            return url
+    raise LLMConfigurationError(
+        f"base_url must look like 'http://localhost:8000/v1', but it is {without_secrets(base_url)!r}."
+    )
+
+
+def _is_loopback(url: URL) -> bool:
+    return url.host in ("localhost", "127.0.0.1", "::1")
+
+
+def _json_or_text(data: bytes) -> Any:
+    try:
+        return from_json(data)
+    except ValueError:
+        return data.decode(errors="replace")

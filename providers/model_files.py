@@ -1,0 +1,68 @@
+"""From the name of a local model to a GGUF file on disk."""
+
+import os
+import sys
+from fnmatch import fnmatch
+from pathlib import Path
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # the hub's client reads it on import
+
+import huggingface_hub as hub
+from filelock import FileLock
+
+from crewrt import console
+from crewrt.errors import LLMConfigurationError, LLMError
+from crewrt.providers.gguf_convert import check_convertible, convert
+
+_PREFERRED = ("*q4_k_m*", "*q8_0*", "*")
+_SOURCE_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors"]
+
+
+def gguf_file(model: str) -> Path:
+    """`model` is a GGUF path, `owner/repo`, or `owner/repo:part-of-a-file-name`."""
+    path = Path(model).expanduser()
+    if path.is_file():
+        return path
+    repository, _, wanted = model.partition(":")
+    if repository.lower().endswith(".gguf") or repository.count("/") != 1:
+        raise LLMConfigurationError(
+            f"There is no file {str(path)!r}. Write local/<path to a .gguf file> (local//abs/path.gguf for an "
+            "absolute one), or local/<owner>/<repository> for a model on the Hugging Face hub."
+        )
+    folder = hub.cached_assets_path("crewrt", *repository.split("/"))
+    # A note of the file that this name led to, so that later starts need no network.
+    note = folder / f"{Path(wanted).name or 'default'}.path"
+    with FileLock(folder / "lock"):
+        if not (note.exists() and Path(note.read_text("utf-8")).is_file()):
+            note.write_text(str(_fetch(repository, wanted, folder)), "utf-8")
+        return Path(note.read_text("utf-8"))
+
+
+def _fetch(repository: str, wanted: str, folder: Path) -> Path:
+    console.write(f"Fetching {repository} from the Hugging Face hub. This happens once.\n", sys.stderr)
+    try:
+        names = sorted(name for name in hub.list_repo_files(repository) if name.endswith(".gguf"))
+        if names or wanted:
+            return Path(hub.hf_hub_download(repository, _choose(repository, names, wanted)))
+        check_convertible(Path(hub.hf_hub_download(repository, "config.json")), repository)
+        source = Path(hub.snapshot_download(repository, allow_patterns=_SOURCE_FILES))
+    except LLMError:
+        raise
+    except Exception as error:
+        raise LLMError(
+            f"Could not download {repository!r} from the Hugging Face hub: {console.shorten(error, 200)} "
+            "Check the name and the network, or point to a file: local/<path to a .gguf file>."
+        ) from error
+    console.write("Converting it to GGUF.\n", sys.stderr)
+    draft = folder / "draft.gguf"
+    convert(source, draft)
+    return draft.replace(folder / "q8_0.gguf")
+
+
+def _choose(repository: str, names: list[str], wanted: str) -> str:
+    whole_models = [name for name in names if "mmproj" not in name and "-of-0" not in name]
+    for pattern in (f"*{wanted.lower()}*",) if wanted else _PREFERRED:
+        for name in whole_models:
+            if fnmatch(name.lower(), pattern):
+                return name
+    raise LLMConfigurationError(f"{repository} has no one-file GGUF model that matches {wanted!r}. It has: {names}.")

@@ -1,0 +1,276 @@
+"""OpenAI Chat Completions, as OpenAI and the many compatible servers speak it."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import to_json
+
+from crewrt.errors import LLMError
+from crewrt.llm.messages import Message, Reply, Request, Schema, ToolCall
+from crewrt.llm.model import LLM
+from crewrt.llm.schemas import closed_schema
+from crewrt.providers.failures import ErrorInReply
+from crewrt.providers.http import Assembler, HttpProvider
+from crewrt.usage import UsageMetrics
+
+_OPEN, _CLOSE = "<think>", "</think>"
+_NOT_ENFORCED = frozenset({"default", "uniqueItems", "minLength", "maxLength", "format"})
+
+
+@dataclass(slots=True)
+class _PartialCall:
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+    extra: Any = None
+
+
+class ChatAssembler(Assembler):
+    def __init__(self, origin: str) -> None:
+        super().__init__(origin)
+        self._calls: list[_PartialCall] = []
+        self._by_index: dict[Any, _PartialCall] = {}
+        self._usage: Any = None
+        self._finish: str | None = None
+        self._refusal = ""
+        self._echo: dict[str, Any] = {}
+        self._held: str | None = ""
+        """The start of the content while it may be, or is, an inline think block; None once past that."""
+        self._thinking = self._thought = False
+
+    def read_body(self, body: Any) -> None:
+        if not body.get("choices"):
+            raise ErrorInReply(body)
+        choice = body["choices"][0]
+        if choice.get("error"):
+            raise ErrorInReply(choice)
+        self._usage = body.get("usage")
+        self._finish = choice.get("finish_reason")
+        self._read_delta(choice["message"], whole=True)
+
+    def read_events(self, events: list[Any]) -> None:
+        add_text = self.text.append
+        for event in events:
+            if type(event) is not dict:
+                continue
+            if usage := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
+                self._usage = {**(self._usage or {}), **{key: n for key, n in usage.items() if n is not None}}
+            if event.get("error") or event.get("object") == "error":
+                raise ErrorInReply(event)
+            for choice in event.get("choices") or ():
+                if choice.get("index"):
+                    continue
+                if delta := choice.get("delta"):
+                    content = delta.get("content")
+                    if len(delta) == 1 and type(content) is str and content and self._held is None:
+                        add_text(content)
+                    else:
+                        self._read_delta(delta, whole=False)
+                if finish := choice.get("finish_reason"):
+                    if choice.get("error"):
+                        raise ErrorInReply(choice)
+                    self._finish, self.complete = finish, True
+
+    def _read_delta(self, delta: dict[str, Any], *, whole: bool) -> None:
+        if thought := delta.get("reasoning_content"):
+            self._echo["reasoning_content"] = True
+        if (thought := thought or delta.get("reasoning")) and isinstance(thought, str):
+            self.reasoning.append(thought)
+        for detail in delta.get("reasoning_details") or ():
+            self._read_reasoning_detail(detail, whole=whole)
+            if not thought and detail.get("text"):
+                self.reasoning.append(detail["text"])
+        if content := delta.get("content"):
+            self._read_content(content)
+        if refusal := delta.get("refusal"):
+            self._refusal += refusal
+        if extra := delta.get("extra_content"):
+            self._echo["extra_content"] = extra
+        for call in delta.get("tool_calls") or ():
+            self._read_call(call, whole=whole)
+
+    def _read_content(self, content: Any) -> None:
+        if isinstance(content, str):
+            self._read_text(content)
+        elif isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+            for part in content:
+                if part["type"] == "thinking":
+                    inner = part.get("thinking") or ""
+                    self.reasoning.append(
+                        inner if isinstance(inner, str) else "".join(p.get("text", "") for p in inner)
+                    )
+                elif part["type"] == "text" and part.get("text"):
+                    self._read_text(part["text"])
+        else:  # JSON mode on servers that parse the answer for us
+            self._read_text(to_json(content).decode())
+
+    def _read_text(self, text: str) -> None:
+        if self._held is None:
+            self.text.append(text)
+            return
+        held = self._held + text
+        if not (self._thinking or self._thought) and held.lstrip().startswith(_OPEN):
+            held, self._thinking = held.lstrip().removeprefix(_OPEN), True
+        if self._thinking:
+            thought, closed, held = held.partition(_CLOSE)
+            if not closed and (cut := thought.rfind("<", -len(_CLOSE))) >= 0:
+                thought, held = thought[:cut], thought[cut:]
+            if thought:
+                self.reasoning.append(thought)
+            self._thinking, self._thought = not closed, True
+        if self._thought and not self._thinking:
+            held = held.lstrip()
+        if self._thinking or not held or (not self._thought and _OPEN.startswith(held.lstrip())):
+            self._held = held
+        else:
+            self._held = None
+            self.text.append(held)
+
+    def _read_reasoning_detail(self, detail: dict[str, Any], *, whole: bool) -> None:
+        details = self._echo.setdefault("reasoning_details", [])
+        last = details[-1] if details else {}
+        continues = all(last.get(key) == detail.get(key) for key in ("type", "index")) and "data" not in detail
+        if whole or not last or not continues:
+            details.append(dict(detail))
+            return
+        for key, value in detail.items():
+            if value:
+                last[key] = (last.get(key) or "") + value if key in ("text", "summary") else value
+
+    def _read_call(self, delta: dict[str, Any], *, whole: bool) -> None:
+        function, index, call_id = delta.get("function") or {}, delta.get("index"), delta.get("id")
+        name, arguments = function.get("name"), function.get("arguments")
+        if not isinstance(arguments, str):
+            arguments = "" if arguments is None else to_json(arguments).decode()
+        call = self._by_index.get(index)
+        if call and call_id and call.id and call_id != call.id:
+            call = next((known for known in self._calls if known.id == call_id), None)
+        elif call and name and call.name and not (call_id and call.id) and _starts_another(call, name, arguments):
+            call = None
+        if call is None or whole:
+            call = _PartialCall()
+            self._calls.append(call)
+        self._by_index[index] = call
+        call.id, call.name = call.id or call_id or "", call.name or name or ""
+        call.extra = delta.get("extra_content") or call.extra
+        if arguments:
+            call.arguments.append(arguments)
+
+    def usage(self) -> UsageMetrics | None:
+        usage = self._usage
+        if not usage or (usage.get("prompt_tokens") is None and usage.get("completion_tokens") is None):
+            return None
+        prompt, completion = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
+        read, written = usage.get("prompt_tokens_details") or {}, usage.get("completion_tokens_details") or {}
+        # Gemini and xAI count thinking in the total only.
+        unlisted = max((usage.get("total_tokens") or 0) - prompt - completion, 0)
+        return UsageMetrics(
+            total_tokens=prompt + completion + unlisted,
+            prompt_tokens=prompt,
+            completion_tokens=completion + unlisted,
+            cached_prompt_tokens=read.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0,
+            cache_creation_tokens=read.get("cache_write_tokens") or 0,
+            reasoning_tokens=written.get("reasoning_tokens") or unlisted,
+            successful_requests=1,
+        )
+
+    def reply(self) -> Reply:
+        finish = self._finish
+        if finish in ("error", "insufficient_system_resource", "network_error"):
+            raise LLMError(f"The provider broke off its reply (finish reason {finish!r}). Try again.", retryable=True)
+        if self._held:
+            (self.reasoning if self._thinking else self.text).append(self._held)
+        finish = "length" if finish == "model_length" else finish
+        partials = [call for call in self._calls if call.name or call.arguments]
+        calls = [
+            ToolCall.parse(call.name, "".join(call.arguments), call.id, cut_off=finish == "length") for call in partials
+        ]
+        reasoning, echo = "".join(self.reasoning), self._echo
+        if echo.pop("reasoning_content", False):
+            echo["reasoning_content"] = reasoning
+        if any(call.extra for call in partials):
+            echo["calls"] = [call.extra for call in partials]
+        refusal = self._refusal or ("The provider's content filter stopped it." if finish == "content_filter" else "")
+        native = {"origin": self.origin, **echo} if echo else None
+        return Reply("".join(self.text), calls, self.usage() or UsageMetrics(), finish, reasoning, refusal, native)
+
+
+def _starts_another(call: _PartialCall, name: str, arguments: str) -> bool:
+    """With no id to go by: another name, or the same one after arguments that are already whole."""
+    if name != call.name:
+        return True
+    so_far = "".join(call.arguments)
+    return bool(so_far.strip() and arguments.lstrip().startswith("{")) and not ToolCall.parse(name, so_far, "-").problem
+
+
+class OpenAIChat(HttpProvider):
+    assembler = ChatAssembler
+
+    def path(self, base_path: str) -> str:
+        base_path = base_path.removesuffix("/chat/completions")
+        if not base_path and not self.vendor.needs_key:  # Ollama's and vLLM's own docs give the bare host
+            base_path = "/v1"
+        return base_path + "/chat/completions"
+
+    def headers(self, llm: LLM, key: str) -> dict[str, str]:
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        for header, variable in (("OpenAI-Organization", "OPENAI_ORG_ID"), ("OpenAI-Project", "OPENAI_PROJECT_ID")):
+            if self.vendor.name == "openai" and (value := os.environ.get(variable)):
+                headers[header] = value
+        return headers
+
+    def settings(self, llm: LLM) -> dict[str, Any]:
+        # A gateway in front of OpenAI needs the new name for OpenAI's models; other servers know only the old one.
+        is_openai = self.vendor.name == "openai" and (
+            self.is_official or self.model.startswith(("gpt-", "o1", "o3", "o4"))
+        )
+        return {
+            "model": self.model,
+            "temperature": llm.temperature,
+            "top_p": llm.top_p,
+            "max_completion_tokens" if is_openai else "max_tokens": llm.max_tokens,
+            "stop": llm.stop or None,
+            "random_seed" if self.vendor.name == "mistral" else "seed": llm.seed,
+            "frequency_penalty": llm.frequency_penalty,
+            "presence_penalty": llm.presence_penalty,
+            "reasoning_effort": llm.reasoning_effort,
+            "thinking": llm.thinking,
+            "response_format": llm.response_format if isinstance(llm.response_format, dict) else None,
+        }
+
+    def encode(self, request: Request, body: dict[str, Any], *, stream: bool) -> None:
+        body["messages"] = [
+            self._outgoing(message) if "native" in message or "is_error" in message else message
+            for message in request.messages
+            if message["content"] or message["role"] != "assistant" or message.get("tool_calls")
+        ]
+        choice = request.tool_choice
+        if request.tools and choice != "none":
+            body["tools"] = [tool.derive(Schema.as_function) for tool in request.tools]
+            if choice:
+                is_mode = choice in ("auto", "required")
+                body["tool_choice"] = choice if is_mode else {"type": "function", "function": {"name": choice}}
+        if request.output:
+            only_json_mode = self.vendor.name == "deepseek"
+            body["response_format"] = {"type": "json_object"} if only_json_mode else request.output.derive(_as_format)
+        if stream:
+            body["stream"] = True
+            if self.vendor.name not in ("mistral", "cerebras"):  # they report usage unasked
+                body["stream_options"] = {"include_usage": True}
+
+    def _outgoing(self, message: Message) -> dict[str, Any]:
+        sent = {key: value for key, value in message.items() if key not in ("native", "is_error")}
+        native = dict(message.get("native") or {})
+        if native.pop("origin", None) == self.origin:
+            if extras := native.pop("calls", None):
+                pairs = zip(message.get("tool_calls", ()), extras, strict=False)
+                sent["tool_calls"] = [{**call, "extra_content": extra} if extra else call for call, extra in pairs]
+            sent.update(native)
+        return sent
+
+
+def _as_format(output: Schema) -> dict[str, Any]:
+    strict = closed_schema(output.parameters, all_required=True, as_text=_NOT_ENFORCED)
+    spec = {"name": output.name, "schema": strict or output.parameters, "strict": strict is not None}
+    return {"type": "json_schema", "json_schema": spec}
