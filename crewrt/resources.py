@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 class LoopResources:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
+        self.loop = loop
         self._held: dict[Hashable, Any] = {}
         self._closers = AsyncExitStack()
         # asyncio has one shutdown hook: it closes the async generators that were started on the loop.
@@ -33,7 +33,7 @@ class LoopResources:
             try:
                 await self._closers.aclose()
             finally:
-                _by_loop.pop(self._loop, None)
+                _by_loop.pop(self.loop, None)
 
 
 _by_loop: dict[asyncio.AbstractEventLoop, LoopResources] = {}

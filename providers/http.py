@@ -1,4 +1,4 @@
-"""What the wire protocols share: the connection pool, one POST, and reading its reply whole or as it arrives."""
+"""What the wire protocols share: keys, one request, and reading its reply whole or as it arrives."""
 
 import asyncio
 import re
@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
-from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from multidict import CIMultiDict
@@ -20,22 +19,12 @@ from crewrt.llm.registry import Vendor, first_variable
 from crewrt.llm.schemas import schema_of
 from crewrt.providers.failures import ErrorInReply, provider_error
 from crewrt.providers.sse import EventReader
-from crewrt.resources import loop_resources
+from crewrt.providers.transport import Endpoint, TransportError
 from crewrt.usage import UsageMetrics
 
-CONNECT_TIMEOUT = 30.0
 
 _MASKED_KEY = re.compile(r"[\w-]{0,200}\*{3,}[\w-]*")
 _REFUSES_SCHEMA = re.compile(r"response_format|json_schema|output_config|output format|structured output|schema", re.I)
-
-
-def http_session() -> aiohttp.ClientSession:
-    """This loop's pool. It has no cap on connections, and no cookies that could pass between users."""
-    return loop_resources().get(_new_session, _new_session, aiohttp.ClientSession.close)
-
-
-def _new_session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
 
 
 class Assembler(ABC):
@@ -76,19 +65,16 @@ class HttpProvider(ABC):
         self._key_hint = f"api_key= or {vendor.key_variables[0]}" if vendor.key_variables else "api_key="
         if not key and vendor.needs_key and self.is_official and not extra_headers:
             raise LLMConfigurationError(f"The model {llm.model!r} needs an API key. Set {self._key_hint}.")
-        if not all(value.isprintable() for value in (key, *extra_headers.values())):
+        url = base.with_path(self.path(base.path.rstrip("/")), keep_query=True)
+        headers = CIMultiDict({"Content-Type": "application/json", "User-Agent": "crewrt"})
+        headers.update(self.headers(llm, "" if base.user else key))
+        headers.update(extra_headers)
+        if not all(name.isprintable() and value.isprintable() for name, value in headers.items()):
             raise LLMConfigurationError(f"A key or header holds a line break or the like. Check {self._key_hint}.")
-        self._url = base.with_path(self.path(base.path.rstrip("/")), keep_query=True)
-        self._headers = CIMultiDict({"Content-Type": "application/json", "User-Agent": "crewrt"})
-        self._headers.update(self.headers(llm, "" if base.user else key))
-        self._headers.update(extra_headers)
+        self._endpoint = Endpoint(url, headers, llm.timeout)
         secrets = (key, base.password, *base.query.values(), *extra_headers.values())
         self._secrets = [secret for secret in secrets if secret and len(secret) >= 8]
-        self._timeout = aiohttp.ClientTimeout(
-            sock_connect=min(CONNECT_TIMEOUT, llm.timeout or 600), sock_read=llm.timeout
-        )
-        self._proxy = None if proxy_bypass(base.host or "") or _is_loopback(base) else getproxies().get(base.scheme)
-        self._who = f"{llm.model} at {without_secrets(str(self._url))}"
+        self._who = f"{llm.model} at {without_secrets(str(url))}"
         self.origin = f"{base.host}:{base.port}/{model}"
         self._default_output = schema_of(llm.response_format) if isinstance(llm.response_format, type) else None
         self._refused_schemas: set[str] = set()
@@ -130,18 +116,11 @@ class HttpProvider(ABC):
     async def _post(self, body: dict[str, Any], listener: Listener | None) -> Reply:
         assembler = self.assembler(self.origin)
         try:
-            async with http_session().post(
-                self._url,
-                data=to_json(body),
-                headers=self._headers,
-                timeout=self._timeout,
-                proxy=self._proxy,
-                allow_redirects=False,  # the key goes to the configured address only
-            ) as response:
+            with await self._endpoint.post(to_json(body)) as response:
                 if response.status >= 300:
-                    raise ErrorInReply(_json_or_text(await response.read()))
+                    raise ErrorInReply(_json_or_text(await response.content.read()))
                 if listener is None:
-                    self._read_whole(await response.read(), assembler)
+                    self._read_whole(await response.content.read(), assembler)
                 else:
                     await self._read_stream(response.content, assembler, listener)
             return assembler.reply()
@@ -149,7 +128,7 @@ class HttpProvider(ABC):
             raise provider_error(self._who, response.status, response.headers, error.body, self._key_hint) from None
         except PydanticSerializationError as error:
             raise LLMError(f"The request to {self._who} can't be written as JSON: {error}") from None
-        except (aiohttp.ClientError, OSError) as error:
+        except TransportError as error:
             raise self._connection_error(error) from None
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise LLMError(
@@ -196,10 +175,10 @@ class HttpProvider(ABC):
             self._read_whole(reader.other, assembler)
             return
         self._check_complete(reader, assembler)
-        if not content.is_eof():  # the body's own end frees the connection for reuse, but is not worth a long wait
-            with suppress(TimeoutError, aiohttp.ClientError):
+        if not content.at_eof():  # the body's own end frees the connection for reuse, but is not worth a long wait
+            with suppress(*TransportError):
                 async with asyncio.timeout(0.1):
-                    await content.wait_eof()
+                    await content.read()
 
     def _check_complete(self, reader: EventReader, assembler: Assembler) -> None:
         if not (reader.done or assembler.complete):
@@ -216,7 +195,7 @@ class HttpProvider(ABC):
         if isinstance(error, aiohttp.ClientPayloadError):
             return self._cut_off()
         if isinstance(error, aiohttp.SocketTimeoutError):
-            advice = f"{self._who} was silent for {self._timeout.sock_read} s. Try again, or raise the LLM's timeout."
+            advice = f"{self._who} was silent for {self._endpoint.timeout} s. Try again, or raise the LLM's timeout."
         else:
             cause = error.message if isinstance(error, aiohttp.ClientResponseError) else error
             advice = f"Could not reach {self._who}: {cause}. Check that the server is running and base_url is right."
@@ -235,10 +214,6 @@ def _parse_url(base_url: str) -> URL:
     raise LLMConfigurationError(
         f"base_url must look like 'http://localhost:8000/v1', but it is {without_secrets(base_url)!r}."
     )
-
-
-def _is_loopback(url: URL) -> bool:
-    return url.host in ("localhost", "127.0.0.1", "::1")
 
 
 def _json_or_text(data: bytes) -> Any:

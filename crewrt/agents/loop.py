@@ -14,7 +14,7 @@ from crewrt.agents.structured import parse_answer
 from crewrt.agents.tools import tools_by_name
 from crewrt.errors import ExecutionTimeoutError, LLMRefusalError, NoAnswerError, OutputValidationError
 from crewrt.llm.call import ModelCall
-from crewrt.llm.messages import Conversation, Message, Reply, text_of
+from crewrt.llm.messages import Conversation, Message, Reply, ToolCall, text_of
 from crewrt.llm.schemas import schema_of
 from crewrt.runtime.scope import Cast, Scope
 from crewrt.runtime.step import Step, perform_together
@@ -88,25 +88,28 @@ class AgentRun(Step[AgentOutput]):
 
     async def _work(self) -> tuple[str, StopReason]:
         """Call the model and its tools in turn until there is an answer."""
-        messages = self.conversation.messages
         for _ in range(self.agent.max_iter):
             reply = await self._call_model(with_tools=True)
             if not reply.tool_calls:
                 return self._answer_in(reply, "answer")
-            uses = [
-                (f"tool:{self.turns - 1}.{n}", ToolUse(call, self.tools)) for n, call in enumerate(reply.tool_calls)
-            ]
-            outcomes = await perform_together(self, uses)
-            messages += [use.message(outcome) for (_, use), outcome in zip(uses, outcomes, strict=True)]
-            for (_, use), outcome in zip(uses, outcomes, strict=True):
-                if outcome.is_answer:
-                    messages.append({"role": "assistant", "content": outcome.text})
-                    self._speaker = use
-                    if self.readers and not self.withheld and not use.replayed:
-                        await use.publish("text", (outcome.text,))
-                    return outcome.text, "tool_answer"
-        messages.append({"role": "user", "content": prompts.ANSWER_NOW})
+            if (answer := await self._use_tools(reply.tool_calls)) is not None:
+                return answer, "tool_answer"
+        self.conversation.messages.append({"role": "user", "content": prompts.ANSWER_NOW})
         return self._answer_in(await self._call_model(with_tools=False), "max_iter")
+
+    async def _use_tools(self, calls: Sequence[ToolCall]) -> str | None:
+        """Run the calls of one reply at once, and return the answer if one of them gave it."""
+        uses = {f"tool:{self.turns - 1}.{index}": ToolUse(call, self.tools) for index, call in enumerate(calls)}
+        finished = list(zip(uses.values(), await perform_together(self, uses), strict=True))
+        self.conversation.messages += [use.message(outcome) for use, outcome in finished]
+        for use, outcome in finished:
+            if outcome.is_answer:
+                self.conversation.messages.append({"role": "assistant", "content": outcome.text})
+                self._speaker = use
+                if self.readers and not self.withheld and not use.replayed:
+                    await use.publish("text", (outcome.text,))
+                return outcome.text
+        return None
 
     async def _call_model(self, *, with_tools: bool) -> Reply:
         if self.turns:

@@ -68,42 +68,44 @@ class Registry:
 class Audience:
     """Those who hear one run through the bus: its global receivers, and the scoped ones where the run started."""
 
-    __slots__ = ("_async_lane", "_context", "_places", "_registries", "_scoped", "_shared")
+    __slots__ = ("_async_lane", "_context", "_places", "_scoped", "_shared", "_sync_lane")
 
     def __init__(self, bus: "EventBus") -> None:
         self._shared = bus._shared
         self._scoped = bus._scopes.get()
-        self._registries = (self._shared, *self._scoped)
         self._context: Context = copy_context()
         self._async_lane: Lane | None = None
+        self._sync_lane: Lane | None = None
         self._places: dict[Lane, int] = {}
 
     def listening(self) -> bool:
         return bool(self._shared.size or self._scoped)
 
-    def wants(self, cls: type) -> bool:
-        return any(registry.receivers(cls) for registry in self._registries)
+    def receivers(self, cls: type) -> tuple[Receiver, ...]:
+        found = self._shared.receivers(cls)
+        for registry in self._scoped:
+            found += registry.receivers(cls)
+        return found
 
-    def deliver(self, source: object, event: "BaseEvent") -> None:
-        for registry in self._registries:
-            for receiver in registry.receivers(type(event)):
-                if isinstance(receiver, Handler):
-                    lane = self._lane(receiver)
-                    context = self._context.copy() if receiver.is_async else self._context
-                    self._places[lane] = lane.put((receiver, source, event, context))
-                else:
-                    receiver(event)
+    def deliver(self, receivers: tuple[Receiver, ...], source: object, event: "BaseEvent") -> None:
+        for receiver in receivers:
+            if isinstance(receiver, Handler):
+                lane = self._async_lane if receiver.is_async else self._sync_lane
+                lane = lane or self._open_lane(threaded=not receiver.is_async)
+                self._places[lane] = lane.put((receiver, source, event, self._context))
+            else:
+                receiver(event)
 
     async def catch_up(self) -> None:
         for lane, place in list(self._places.items()):
             await lane.reach(place, HANDLER_PATIENCE)
 
-    def _lane(self, handler: Handler) -> Lane:
+    def _open_lane(self, *, threaded: bool) -> Lane:
         # Sync handlers share a thread, so they need no locks. Async ones get a lane a run, so runs overlap.
-        if not handler.is_async:
-            return loop_resources().get(Lane, lambda: Lane(_busy_lanes(), threaded=True))
-        if self._async_lane is None:
-            self._async_lane = Lane(_busy_lanes(), threaded=False)
+        if threaded:
+            self._sync_lane = loop_resources().get(Lane, lambda: Lane(_busy_lanes(), threaded=True))
+            return self._sync_lane
+        self._async_lane = Lane(_busy_lanes(), threaded=False)
         return self._async_lane
 
 
@@ -167,7 +169,8 @@ class EventBus:
         if scope := current_scope():
             scope.adopt(source, event)
         elif running_loop():
-            Audience(self).deliver(source, event)
+            audience = Audience(self)
+            audience.deliver(audience.receivers(type(event)), source, event)
         else:
             asyncio.run(self._emit_and_flush(source, event))
 
@@ -177,7 +180,7 @@ class EventBus:
 
     async def flush(self) -> None:
         """Wait until the handlers, sync and async, have dealt with every event of this loop."""
-        while busy := _busy_lanes() - {asyncio.current_task()}:
+        while busy := [task for task in _busy_lanes() if not task.done() and task is not asyncio.current_task()]:
             await asyncio.wait(busy)
 
     def runs(self) -> "list[Run]":
@@ -205,8 +208,9 @@ class EventBus:
                 await self.flush()
         except TimeoutError:
             if running := tasks():
-                for task in running:
-                    task.cancel()
+                for run in self.runs():
+                    if run.loop is loop:
+                        run.cancel()
                 await asyncio.wait(running)
 
     def own(self, run: "Run") -> None:

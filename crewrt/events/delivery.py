@@ -1,6 +1,7 @@
 """Carry events to observers in order, without letting an observer slow or break a run."""
 
 import asyncio
+import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -41,9 +42,6 @@ class Handler:
         required = [p for p in parameters if p.kind <= Parameter.POSITIONAL_OR_KEYWORD and p.default is p.empty]
         self.takes_source = len(required) > 1
 
-    def __call__(self, source: object, event: "BaseEvent") -> Any:
-        return self.function(source, event) if self.takes_source else self.function(event)
-
 
 Delivery = tuple[Handler, object, "BaseEvent", Context]
 
@@ -71,7 +69,6 @@ class Lane:
             context = Context() if self._threaded else delivery[3].copy()
             self._task = asyncio.create_task(self._drain(), name="crewrt handlers", context=context)
             self._busy.add(self._task)
-            self._task.add_done_callback(self._busy.discard)
         return self._queued
 
     async def reach(self, place: int, patience: float) -> None:
@@ -92,22 +89,24 @@ class Lane:
                 batch, self._queue = self._queue, []
                 await self._deliver(batch)
                 self._delivered += len(batch)
-                self._wake_waiters()
+                if self._waiters:
+                    self._wake_waiters()
                 if self._dropped:
                     logger().warning("handlers_lagged", dropped_events=self._dropped)
                     self._dropped = 0
         finally:
+            self._busy.discard(self._task)
             self._task = None
             self._stalled = False
 
     async def _deliver(self, batch: list[Delivery]) -> None:
-        # One hop to a thread serves the whole batch; it costs as much as a hundred calls.
-        calls = await in_thread(_call_all, batch) if self._threaded else _calls(batch)
-        for outcome, handler, event in calls:
+        if self._threaded:  # one hop to a thread serves the whole batch; it costs as much as a hundred calls
+            batch = await in_thread(_call_in_order, batch)
+        for handler, source, event, _ in batch:
             try:
-                await outcome
+                await (handler.function(source, event) if handler.takes_source else handler.function(event))
             except (Exception, asyncio.CancelledError):
-                if self._task and self._task.cancelling():
+                if self._task and self._task.cancelling() and sys.exc_info()[0] is asyncio.CancelledError:
                     raise
                 _report(handler, event)
 
@@ -122,20 +121,18 @@ class Lane:
                 self._waiters.append((place, waiter))
 
 
-def _calls(batch: list[Delivery]) -> Any:
-    """Call each handler, and yield what is left to await."""
+def _call_in_order(batch: list[Delivery]) -> list[Delivery]:
+    """Call sync handlers, and return what some of them left to be awaited on the loop."""
+    left: list[Delivery] = []
     for handler, source, event, context in batch:
         try:
-            outcome = context.run(handler, source, event)
-        except Exception:
+            outcome = context.run(handler.function, *((source, event) if handler.takes_source else (event,)))
+        except BaseException:
             _report(handler, event)
         else:
             if outcome is not None and isawaitable(outcome):
-                yield outcome, handler, event
-
-
-def _call_all(batch: list[Delivery]) -> Any:
-    return list(_calls(batch))
+                left.append((Handler(lambda _, outcome=outcome: outcome), source, event, context))
+    return left
 
 
 def _report(handler: Handler, event: "BaseEvent") -> None:

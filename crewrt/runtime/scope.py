@@ -11,6 +11,7 @@ from crewrt.threads import running_loop
 from crewrt.usage import Charge
 
 if TYPE_CHECKING:
+    from crewrt.events.bus import Receiver
     from crewrt.runtime.run import Run
 
 TextKind = Literal["text", "reasoning"]
@@ -149,8 +150,9 @@ class Scope:
     def emit(self, cls: "type[events.BaseEvent]", **fields: Any) -> None:
         run = self.run
         run.seq += 1
-        if self.observers or run.audience.wants(cls):
-            self._deliver(self.source, cls(seq=run.seq, **self.place(), **fields))
+        receivers = run.audience.receivers(cls)
+        if receivers or self.observers:
+            self._deliver(receivers, self.source, cls(**fields, **self.place(), seq=run.seq))
 
     def adopt(self, source: object, event: "events.BaseEvent") -> None:
         """Emit a user's own event as one of this step's, from any thread."""
@@ -158,22 +160,23 @@ class Scope:
             self.run.loop.call_soon_threadsafe(self.adopt, source, event)
             return
         self.run.seq += 1
-        self._deliver(source, event.model_copy(update={"seq": self.run.seq, **self.place()}))
+        event = event.model_copy(update={"seq": self.run.seq, **self.place()})
+        self._deliver(self.run.audience.receivers(type(event)), source, event)
 
-    def _deliver(self, source: object, event: "events.BaseEvent") -> None:
+    def _deliver(self, receivers: "tuple[Receiver, ...]", source: object, event: "events.BaseEvent") -> None:
         for observer in self.observers:
             observer.hear(event)
-        self.run.audience.deliver(source, event)
+        self.run.audience.deliver(receivers, source, event)
 
     async def publish(self, kind: TextKind, texts: Sequence[str], *, wait: bool = True) -> None:
         """Send text to the streams and the bus, then `wait` until the streams have room for more."""
         run = self.run
         pieces = Pieces(self, kind, texts, run.seq + 1)
         run.seq += len(texts)
-        if run.audience.listening() and run.audience.wants(pieces.event_class()):
+        if run.audience.listening() and (receivers := run.audience.receivers(pieces.event_class())):
             source = self.source
             for event in pieces.as_events():
-                run.audience.deliver(source, event)
+                run.audience.deliver(receivers, source, event)
         for reader in self.readers:
             reader.take(pieces)
         for reader in self.readers if wait else ():

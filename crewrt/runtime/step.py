@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
 from crewrt import events
@@ -213,10 +213,10 @@ class Step(Scope, ABC, Generic[T]):
                 guest.cancel()
 
 
-async def perform_together(parent: Scope, children: Sequence[tuple[str, Step[T]]]) -> list[T]:
+async def perform_together(parent: Scope, children: Mapping[str, Step[T]]) -> list[T]:
     """Run keyed steps at once. A pause lets the others finish; an error cancels them and surfaces alone."""
     if len(children) == 1:
-        key, step = children[0]
+        [(key, step)] = children.items()
         return [await step.perform(parent, key)]
     paused = False
 
@@ -230,7 +230,7 @@ async def perform_together(parent: Scope, children: Sequence[tuple[str, Step[T]]
     first_error = None
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(perform(key, step)) for key, step in children]
+            tasks = [group.create_task(perform(key, step)) for key, step in children.items()]
     except BaseExceptionGroup as errors:
         first_error = errors.exceptions[0]
     if first_error is not None:

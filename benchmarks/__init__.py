@@ -1,0 +1,1 @@
+"""crewrt beside its peers and a bare floor. docs/performance.md gives the method."""

@@ -1,0 +1,107 @@
+"""Run the workloads on each runtime in turn, and print a table with the ratios."""
+
+import argparse
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PEERS = {
+    "agno": ["agno==3.1.*", "openai"],
+    "openai_agents": ["openai-agents==0.30.*"],
+    "langgraph": ["langgraph==1.3.*", "langchain", "langchain-openai", "langgraph-checkpoint-sqlite"],
+    "pydantic_ai": ["pydantic-ai-slim[openai]==2.85.*"],
+    "crewai": ["crewai==1.15.*"],
+}
+OURS = ["floor", "crewrt", "crewrt_observed"]
+WORKLOADS = ["loop", "stream", "durable", "cold", "crowd"]
+DURABLE = {"crewrt", "crewrt_observed", "langgraph", "crewai"}
+TIME_LIMIT = 150
+NO_TELEMETRY = {
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "CREWAI_TRACING_ENABLED": "false",
+    "CREWAI_DISABLE_VERSION_CHECK": "true",
+    "OTEL_SDK_DISABLED": "true",
+    "AGNO_TELEMETRY": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LANGSMITH_TRACING": "false",
+}
+
+
+def python_for(runtime):
+    """Each peer has its own environment, with bytecode compiled."""
+    if runtime in OURS:
+        return sys.executable
+    folder = ROOT / "benchmarks" / ".peers" / runtime
+    python = folder / "bin" / "python"
+    if not (folder / "ready").exists():
+        print(f"Installing {runtime}", file=sys.stderr)
+        uv = [sys.executable, "-m", "uv", "--quiet"]
+        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
+        subprocess.run([*uv, "pip", "install", "--compile-bytecode", "--python", python, *PEERS[runtime]], check=True)
+        (folder / "ready").touch()
+    return python
+
+
+def measure(runtime, workload, url):
+    command = [python_for(runtime), "-m", "benchmarks.workloads", runtime, workload, url]
+    environment = {**os.environ, **NO_TELEMETRY, "OPENAI_API_KEY": "none"}
+    try:
+        done = subprocess.run(
+            command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=TIME_LIMIT, check=False
+        )
+    except subprocess.TimeoutExpired:
+        print(f"{runtime} {workload}: not done in {TIME_LIMIT} s", file=sys.stderr)
+        return {}
+    if done.returncode:
+        raise SystemExit(f"{runtime} failed {workload}:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def report(samples, runtimes):
+    print(f"| Workload | {' | '.join(runtimes)} | best peer / crewrt |\n|{' --- |' * (len(runtimes) + 2)}")
+    for row, by_runtime in samples.items():
+        medians = {runtime: statistics.median(values) for runtime, values in by_runtime.items()}
+        cells = [f"{medians[runtime]:.3g}" if runtime in medians else "" for runtime in runtimes]
+        best = min((median for runtime, median in medians.items() if runtime in PEERS), default=None)
+        ratios = [f"{best / medians[name]:.1f}x" for name in OURS[1:] if best and name in medians]
+        print(f"| {row} | {' | '.join(cells)} | {', observed '.join(ratios)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
+    parser.add_argument("--only", nargs="*", default=list(PEERS), choices=list(PEERS), help="the peers to run")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    runtimes = [*OURS, *options.only]
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 8192), most_files))
+    packages = [str(Path(path)) for path in sys.path if path.endswith("site-packages")]
+    sources = ["crewrt", "crewrt/providers", "crewrt/tools", "benchmarks/runtimes"]
+    subprocess.run([sys.executable, "-m", "compileall", "-qq", *sources, *packages], cwd=ROOT, check=False)
+    samples = defaultdict(lambda: defaultdict(list))
+    with subprocess.Popen([sys.executable, "-m", "benchmarks.server"], cwd=ROOT, stdout=subprocess.PIPE) as server:
+        try:
+            url = server.stdout.readline().decode().strip()
+            for workload in options.workloads:
+                entrants = [runtime for runtime in runtimes if workload != "durable" or runtime in DURABLE]
+                for _ in range(options.repeats):  # runtimes take turns, so that a slow minute hits them all
+                    for runtime in list(entrants):
+                        figures = measure(runtime, workload, url)
+                        print(workload, runtime, figures, file=sys.stderr)
+                        if not figures:
+                            entrants.remove(runtime)
+                        for unit, value in figures.items():
+                            samples[f"{workload}, {unit}"][runtime].append(value)
+        finally:
+            server.terminate()
+    report(samples, runtimes)
+
+
+main()

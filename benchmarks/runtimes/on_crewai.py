@@ -1,0 +1,43 @@
+"""A crew for each run, since concurrent runs can't share one."""
+
+from crewai import LLM, Agent, Crew, Task
+from crewai.state.checkpoint_config import CheckpointConfig
+from crewai.state.provider.sqlite_provider import SqliteProvider
+from crewai.tools import BaseTool
+
+from benchmarks.runtimes import INSTRUCTIONS
+
+
+class Add(BaseTool):
+    name: str = "add"
+    description: str = "Add two integers."
+
+    def _run(self, a: int, b: int) -> int:
+        return a + b
+
+
+def build(llm, tools, **options):
+    adder = Agent(role="Adder", goal=INSTRUCTIONS, backstory="Careful.", llm=llm, tools=tools)
+    return Crew(
+        agents=[adder], tasks=[Task(description="{prompt}", expected_output="The total", agent=adder)], **options
+    )
+
+
+async def agent(url, model, store):
+    llm, tools = LLM(model=f"openai/{model}", base_url=url), [Add()]
+
+    async def run(prompt):
+        checkpoint = CheckpointConfig(location=store, provider=SqliteProvider()) if store else None
+        return (await build(llm, tools, checkpoint=checkpoint).akickoff({"prompt": prompt})).raw
+
+    return run
+
+
+async def streamer(url, model):
+    llm = LLM(model=f"openai/{model}", base_url=url)
+
+    async def run(prompt):
+        async for chunk in await build(llm, [], stream=True).akickoff({"prompt": prompt}):
+            yield chunk.content
+
+    return run

@@ -1,0 +1,31 @@
+"""One shared Crew, with default settings."""
+
+import crewrt
+from benchmarks.runtimes import INSTRUCTIONS, add
+
+
+def crew_for(url, model, tools, checkpoint=None):
+    llm = crewrt.LLM(f"openai/{model}", base_url=url)
+    adder = crewrt.Agent(role="Adder", goal=INSTRUCTIONS, backstory="Careful.", llm=llm, tools=tools)
+    task = crewrt.Task(description="{prompt}", expected_output="The total", agent=adder)
+    return crewrt.Crew(agents=[adder], tasks=[task], checkpoint=checkpoint)
+
+
+async def agent(url, model, store):
+    crew = crew_for(url, model, [add], store and crewrt.CheckpointConfig(location=store))
+
+    async def run(prompt):
+        return (await crew.kickoff(inputs={"prompt": prompt})).raw
+
+    return run
+
+
+async def streamer(url, model):
+    crew = crew_for(url, model, [])
+
+    async def run(prompt):
+        async with crew.stream(inputs={"prompt": prompt}) as stream:
+            async for chunk in stream:
+                yield chunk.content
+
+    return run

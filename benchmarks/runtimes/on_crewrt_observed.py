@@ -1,0 +1,11 @@
+"""The same Crew with a handler for every event, chunks too. Events are built only when someone listens."""
+
+from benchmarks.runtimes.on_crewrt import agent, streamer
+from crewrt.events import BaseEvent, event_bus
+
+__all__ = ["agent", "streamer"]
+
+
+@event_bus.on(BaseEvent)
+async def hear(event):
+    pass

@@ -1,0 +1,36 @@
+from itertools import count
+
+from langchain.agents import create_agent
+from langchain_openai import ChatOpenAI
+
+from benchmarks.runtimes import INSTRUCTIONS, add
+
+
+def build(url, model, tools, saver=None):
+    return create_agent(ChatOpenAI(model=model, base_url=url), tools, system_prompt=INSTRUCTIONS, checkpointer=saver)
+
+
+async def agent(url, model, store):
+    saver, threads = None, count()
+    if store:
+        import aiosqlite
+        from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+
+        saver = AsyncSqliteSaver(await aiosqlite.connect(store))
+    graph = build(url, model, [add], saver)
+
+    async def run(prompt):
+        config = {"configurable": {"thread_id": str(next(threads))}} if saver else None
+        return (await graph.ainvoke({"messages": [("user", prompt)]}, config))["messages"][-1].content
+
+    return run
+
+
+async def streamer(url, model):
+    graph = build(url, model, [])
+
+    async def run(prompt):
+        async for message, _ in graph.astream({"messages": [("user", prompt)]}, stream_mode="messages"):
+            yield message.content
+
+    return run

@@ -1,0 +1,91 @@
+"""Run one workload on one runtime and print its figures: python -m benchmarks.workloads RUNTIME WORKLOAD URL."""
+
+import asyncio
+import gc
+import json
+import os
+import resource
+import sys
+import time
+from importlib import import_module
+
+ROUNDS = {"loop": 3, "crowd": 1, "cold": 0}
+CHUNKS = 1000
+AT_ONCE = 20
+CROWD = 1000
+SECONDS = 3.0
+
+
+def words(number):
+    return [f" w{number + index}" for index in range(CHUNKS)]
+
+
+async def checked(run, model, number):
+    answer = await run(f"Work out case {number}")
+    if answer.strip() != f"total {number + ROUNDS[model]}":
+        raise SystemExit(f"Wrong answer for case {number}: {answer!r}")
+
+
+async def cpu_for_each(job, at_once):
+    """CPU seconds a job, over all threads, with `at_once` going for a fixed time after a warm-up."""
+    await asyncio.gather(*map(job, range(at_once)))
+    done, started, end = at_once, time.process_time(), time.monotonic() + SECONDS
+
+    async def worker():
+        nonlocal done
+        while time.monotonic() < end:
+            done += 1
+            await job(done)
+
+    await asyncio.gather(*(worker() for _ in range(at_once)))
+    return (time.process_time() - started) / (done - at_once)
+
+
+async def loop(runtime, url, store=None):
+    run = await runtime.agent(url, "loop", store)
+    return {"ms a run": 1e3 * await cpu_for_each(lambda number: checked(run, "loop", number), AT_ONCE)}
+
+
+async def durable(runtime, url):
+    from tempfile import TemporaryDirectory
+
+    with TemporaryDirectory(dir=os.path.dirname(__file__)) as folder:  # a real disk, which /tmp may not be
+        return await loop(runtime, url, os.path.join(folder, "runs.db"))
+
+
+async def stream(runtime, url):
+    run = await runtime.streamer(url, "stream")
+    expected = [words(number) for number in range(10)]
+
+    async def job(number):
+        if [text async for text in run(f"Tell case {number % 10}") if text] != expected[number % 10]:
+            raise SystemExit(f"Wrong chunks for case {number}")
+
+    return {"µs a chunk": 1e6 * await cpu_for_each(job, 1) / CHUNKS}
+
+
+async def cold(runtime, url):
+    await checked(await runtime.agent(url, "cold", None), "cold", 1)
+    return {"CPU s": time.process_time()}
+
+
+async def crowd(runtime, url):
+    def peak_kb():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1024 if sys.platform == "darwin" else 1)
+
+    run = await runtime.agent(url, "crowd", None)
+    await checked(run, "crowd", 0)
+    gc.collect()
+    before, started = peak_kb(), time.monotonic()
+    await asyncio.gather(*(checked(run, "crowd", number) for number in range(CROWD)))
+    return {"wall s": time.monotonic() - started, "KB a run": (peak_kb() - before) / CROWD}
+
+
+async def main(name, workload, url):
+    figures = await globals()[workload](import_module(f"benchmarks.runtimes.on_{name}"), url)
+    print(json.dumps(figures), flush=True)
+    os._exit(0)  # some runtimes leave threads behind
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

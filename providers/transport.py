@@ -1,0 +1,102 @@
+"""POST to one fixed address, on aiohttp's connection pool and response parser.
+
+`ClientSession` is left out. It builds the URL, headers, cookies and tracing anew for each request, which costs more
+than all the rest of a model call, and its cookies and redirects are things that a shared, keyed client must not have.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError, RawResponseMessage
+from yarl import URL
+
+from crewrt.resources import loop_resources
+
+CONNECT_TIMEOUT = 30.0
+READ_SIZE = 2**16
+
+TransportError = (aiohttp.ClientError, HttpProcessingError, OSError)
+
+
+class Exchange:
+    """A response whose body is still to be read. The `with` block frees the connection, or closes it if unfinished."""
+
+    __slots__ = ("_connection", "content", "headers", "status")
+
+    def __init__(self, connection: Connection, head: RawResponseMessage, content: aiohttp.StreamReader) -> None:
+        self._connection, self.status, self.headers, self.content = connection, head.code, head.headers, content
+
+    def __enter__(self) -> "Exchange":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        # A connection with unread data may have stopped reading, and would hang its next user.
+        if self.content.at_eof():
+            self._connection.release()
+        else:
+            _abort(self._connection)
+
+
+class Endpoint:
+    def __init__(self, url: URL, headers: Mapping[str, str], timeout: float | None) -> None:
+        self.timeout = timeout
+        self._url, self._headers = url, headers
+        self._connect_timeout = aiohttp.ClientTimeout(sock_connect=min(CONNECT_TIMEOUT, timeout or CONNECT_TIMEOUT))
+        self._request: aiohttp.ClientRequest | None = None
+        self._head = b""
+
+    async def post(self, body: bytes) -> Exchange:
+        resources = loop_resources()
+        pool = resources.get(_new_pool, _new_pool, aiohttp.TCPConnector.close)
+        if self._request is None:
+            proxy = _proxy_for(self._url)
+            self._request = aiohttp.ClientRequest(
+                "POST", self._url, headers=self._headers, proxy=proxy, loop=resources.loop
+            )
+        connection = await pool.connect(self._request, [], self._connect_timeout)
+        try:
+            protocol, transport = connection.protocol, connection.transport
+            if protocol is None or transport is None:
+                raise aiohttp.ServerDisconnectedError
+            if not self._head:  # not before connecting, which adds a proxy's credentials
+                self._head = _write_head(self._request)
+            with suppress(AttributeError):
+                transport.max_size = READ_SIZE  # type: ignore[attr-defined]  # the default costs an mmap a read
+            protocol.set_response_params(read_until_eof=True, read_timeout=self.timeout, read_bufsize=READ_SIZE)
+            transport.write(b"%b%d\r\n\r\n%b" % (self._head, len(body), body))
+            protocol.start_timeout()
+            head, content = await protocol.read()
+            while head.code < 200:
+                head, content = await protocol.read()
+        except BaseException:
+            _abort(connection)
+            raise
+        return Exchange(connection, head, content)
+
+
+def _abort(connection: Connection) -> None:
+    if connection.transport is not None:
+        connection.transport.abort()  # closing would first finish sending the request
+    connection.close()
+
+
+def _new_pool() -> aiohttp.TCPConnector:
+    return aiohttp.TCPConnector(limit=0)  # a cap would queue runs behind each other
+
+
+def _write_head(request: aiohttp.ClientRequest) -> bytes:
+    """All up to the value of Content-Length."""
+    url = request.url
+    target = str(url) if request.proxy and url.scheme == "http" else url.raw_path_qs
+    headers = [f"{name}: {value}" for name, value in request.headers.items() if name.lower() != "content-length"]
+    return "\r\n".join([f"POST {target} HTTP/1.1", *headers, "Content-Length: "]).encode()
+
+
+def _proxy_for(url: URL) -> URL | None:
+    proxy = getproxies().get(url.scheme)
+    if not proxy or url.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(url.host or ""):
+        return None
+    return URL(proxy if "://" in proxy else f"http://{proxy}")

@@ -1,0 +1,88 @@
+import pytest
+from pydantic import BaseModel
+
+from crewrt import Crew, Task
+from crewrt.errors import ConfigurationError, OutputValidationError
+from crewrt.testing import ScriptedLLM
+from tests.builders import agent
+from tests.model_server import Chat
+
+GOOD = '{"text": "use ``` and {x}", "stars": 5}'
+
+
+class Review(BaseModel):
+    text: str
+    stars: int
+
+
+EXPECTED = Review(text="use ``` and {x}", stars=5)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        GOOD,
+        f"```json\n{GOOD}\n```",
+        f"```json\n{GOOD}",
+        f"Here [1] is {{the}} review: {GOOD} Enjoy!",
+        f'<think>Maybe {{"text": "draft", "stars": 1}}</think>{GOOD}',
+        f'Like {{"text": "example", "stars": 0}}, so: {GOOD}',
+    ],
+)
+async def test_json_is_found_without_another_call(reply):
+    output = await agent(ScriptedLLM([reply])).kickoff("Go", response_format=Review)
+    assert output.pydantic == Review.model_validate_json(output.raw) == EXPECTED
+
+
+async def test_a_part_of_a_cut_off_answer_does_not_pass_as_the_answer():
+    class Thread(BaseModel):
+        title: str = ""
+        posts: list[Review] = []
+
+    cut_off = f'{{"title": "Bees", "posts": [{GOOD}, {{"text": "hal'
+    with pytest.raises(OutputValidationError):
+        await agent(ScriptedLLM([cut_off]), max_output_retries=0).kickoff("Go", response_format=Thread)
+
+
+async def test_the_model_is_told_what_was_wrong_and_the_stream_withdraws_it():
+    llm = ScriptedLLM(['{"text": "a"}', GOOD])
+    async with agent(llm, response_format=Review).stream("Go") as run:
+        assert "reset" in [chunk.type async for chunk in run]
+    assert "stars: Field required" in llm.requests[1].messages[-1]["content"]
+    assert run.get_full_text() == GOOD
+
+
+async def test_asking_again_is_bounded_and_the_error_holds_the_text():
+    llm = ScriptedLLM(["no", "never", '{"a": ' * 100_000])
+    with pytest.raises(OutputValidationError, match="in 3 tries") as raised:
+        await agent(llm).kickoff("Go", response_format=Review)
+    assert raised.value.raw.startswith('{"a": {"a"')
+
+
+async def test_a_schema_is_never_enforced_beside_tools(server):
+    def like_vllm(body):
+        if "response_format" in body:
+            return GOOD
+        return "Five stars" if body["messages"][-1]["role"] == "tool" else Chat(calls=[("look", {})])
+
+    def look():
+        return "5"
+
+    output = await agent(server.script(like_vllm).llm(), look).kickoff("Go", response_format=Review)
+
+    assert output.pydantic == EXPECTED
+    assert [("tools" in r, "response_format" in r) for r in server.requests] == [(True, False)] * 2 + [(False, True)]
+
+
+async def test_a_task_fills_pydantic_or_json_dict():
+    worker = agent(ScriptedLLM([GOOD, GOOD]))
+    tasks = [Task(description="Go", agent=worker, **{option: Review}) for option in ("output_pydantic", "output_json")]
+
+    output = await Crew(tasks=tasks).kickoff()
+
+    first, second = output.tasks_output
+    assert (first.pydantic, first.json_dict, first["stars"]) == (EXPECTED, None, 5)
+    assert (second.pydantic, output.json_dict, output["stars"]) == (None, EXPECTED.model_dump(), 5)
+    assert first.model_dump()["pydantic"] == first.to_dict() == output.to_dict()
+    with pytest.raises(ConfigurationError, match="Keep one"):
+        Task(description="Go", output_pydantic=Review, output_json=Review)

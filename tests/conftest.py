@@ -1,0 +1,56 @@
+import asyncio
+import os
+
+import pytest
+
+from crewrt import CheckpointConfig, JsonProvider, SqliteProvider, event_bus
+from crewrt.events import BaseEvent
+from crewrt.hooks import clear_all_global_hooks
+from tests.model_server import ModelServer
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.endswith(("_API_KEY", "_BASE_URL", "_API_BASE", "_AUTH_TOKEN", "MODEL_NAME")) or name == "MODEL":
+            monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+    yield
+    clear_all_global_hooks()
+    assert event_bus.runs() == []
+
+
+@pytest.fixture
+async def server():
+    async with ModelServer() as running:
+        yield running
+
+
+@pytest.fixture
+def heard():
+    """Every event of the test, in order."""
+    events = []
+
+    async def hear(event):
+        events.append(event)
+
+    event_bus.on(BaseEvent)(hear)
+    yield events
+    event_bus.off(BaseEvent, hear)
+
+
+@pytest.fixture(params=["sqlite", "json"])
+def checkpoint(request, tmp_path):
+    if request.param == "json":
+        return CheckpointConfig(location=tmp_path / "store", provider=JsonProvider())
+    return CheckpointConfig(location=tmp_path / "store" / "runs.db", provider=SqliteProvider())
+
+
+@pytest.fixture
+async def no_tasks_left():
+    """Call it to check that no task of crewrt's is still going."""
+
+    def check():
+        assert [task for task in asyncio.all_tasks() if task.get_name().startswith("crewrt")] == []
+
+    return check

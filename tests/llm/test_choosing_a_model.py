@@ -1,0 +1,148 @@
+import asyncio
+
+import pytest
+
+from crewrt import LLM, Agent, LLMError, UsageMetrics, register_llm_provider, unregister_llm_provider
+from crewrt.errors import ConfigurationError, LLMConfigurationError
+from tests.builders import agent, chunks_of, crew
+
+
+def test_an_unknown_prefix_names_the_nearest_and_the_alternatives():
+    with pytest.raises(LLMConfigurationError, match=r"Did you mean 'anthropic'.*base_url"):
+        LLM("antropic/claude")
+
+
+@pytest.mark.parametrize(
+    ("model", "variable"),
+    [("gpt-4o-mini", "OPENAI_API_KEY"), ("claude-haiku-4-5", "ANTHROPIC_API_KEY"), ("groq/m", "GROQ_API_KEY")],
+)
+def test_a_missing_key_names_its_variable(model, variable):
+    with pytest.raises(LLMConfigurationError, match=variable):
+        LLM(model).check()
+
+
+async def test_no_model_at_all_lists_the_ways_to_set_one():
+    with pytest.raises(LLMConfigurationError, match=r"llm=.*MODEL.*OPENAI_API_KEY.*local/"):
+        await Agent(role="Helper").kickoff("Hi")
+
+
+@pytest.mark.parametrize(
+    ("variables", "model"),
+    [
+        ({"MODEL": "a", "MODEL_NAME": "b"}, "a"),
+        ({"MODEL_NAME": "b", "OPENAI_MODEL_NAME": "c"}, "b"),
+        ({"OPENAI_MODEL_NAME": "c", "OPENAI_API_KEY": "k"}, "c"),
+        ({"OPENAI_API_KEY": "k"}, "gpt-4.1-mini"),
+        ({"DEEPSEEK_API_KEY": "k"}, "deepseek-chat"),
+    ],
+)
+async def test_the_environment_picks_the_model(server, monkeypatch, variables, model):
+    for name, value in {"OPENAI_BASE_URL": server.url, "DEEPSEEK_BASE_URL": server.url, **variables}.items():
+        monkeypatch.setenv(name, value)
+    server.script("ok")
+    await Agent(role="Helper").kickoff("Hi")
+    assert server.requests[0]["model"] == model
+
+
+@pytest.mark.parametrize(
+    ("model", "sent"),
+    [("openrouter/openai/gpt", "openai/gpt"), ("hosted_vllm/a/b", "a/b"), ("meta-llama/x", "meta-llama/x")],
+)
+async def test_only_a_known_prefix_is_stripped(server, model, sent):
+    await server.script("ok").llm(model).complete("Hi")
+    assert server.requests[0]["model"] == sent
+
+
+async def test_a_bare_ollama_host_gets_its_path_and_no_other_vendors_key(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-other")
+    server.script("ok")
+    await LLM("ollama/m", base_url=server.url.removesuffix("/v1")).complete("Hi")
+    assert server.paths == ["/v1/chat/completions"]
+    assert "Authorization" not in server.headers[0]
+
+
+@pytest.mark.parametrize("settings", [{"base_url": "localhost:8000"}, {"api_key": "a\r\nX: b"}])
+def test_a_malformed_address_or_key_is_refused(settings):
+    with pytest.raises(LLMConfigurationError):
+        LLM("vllm/m", **settings).check()
+
+
+async def test_a_setting_assigned_later_takes_effect(server):
+    llm = server.script("ok").llm()
+    await llm.complete("Hi")
+    llm.temperature = 0.5
+    await llm.complete("Hi")
+    assert [request.get("temperature") for request in server.requests] == [None, 0.5]
+
+
+async def test_a_registered_name_wins_over_a_prefix():
+    helper = agent("local/research")
+    register_llm_provider("local/research", lambda messages: "registered")
+    try:
+        assert (await helper.kickoff("Hi")).raw == "registered"
+        assert await LLM("local/research").acall("Hi") == "registered"
+    finally:
+        unregister_llm_provider("local/research")
+
+
+async def test_a_function_is_a_model_with_usage_marked_as_an_estimate():
+    def add(a: int, b: int) -> int:
+        return a + b
+
+    def model(messages, tools):
+        if messages[-1]["role"] == "tool":
+            return f"It is {messages[-1]['content']}"
+        return {"tool_name": tools[0]["function"]["name"], "arguments": {"a": 1, "b": 2}}
+
+    output = await agent(model, add).kickoff("Add")
+
+    assert output.raw == "It is 3"
+    assert (output.token_usage.estimated, output.token_usage.successful_requests) == (True, 2)
+    assert output.token_usage.total_tokens > 0
+
+
+async def test_a_generator_streams():
+    async def flowing(messages):
+        yield "a"
+        yield "b"
+
+    def blocking(messages):
+        yield from "ab"
+
+    for model in (flowing, blocking):
+        chunks, output = await chunks_of(agent(model).stream("Hi"))
+        assert ([chunk.content for chunk in chunks], output.raw) == (["a", "b"], "ab")
+
+
+class ReportsEachCall:
+    def call(self, messages, options):
+        return f"{len(options['tools'])} tools"
+
+    def get_usage_metrics(self):
+        return {"prompt_tokens": 8, "completion_tokens": 4, "successful_requests": 1}
+
+
+class KeepsARunningTotal:
+    total = UsageMetrics()
+
+    async def acall(self, messages):
+        await asyncio.sleep(0.001)
+        self.total += UsageMetrics(prompt_tokens=8, completion_tokens=4, total_tokens=12, successful_requests=1)
+        return "ok"
+
+    def get_token_usage_summary(self):
+        return self.total
+
+
+@pytest.mark.parametrize("model", [ReportsEachCall, KeepsARunningTotal])
+async def test_an_objects_own_usage_is_exact_for_each_run(model):
+    shared = crew(agent(model()), "One", "Two")
+    outputs = [await shared.kickoff(), *await asyncio.gather(*(shared.kickoff() for _ in range(10)))]
+    assert {(o.token_usage.total_tokens, o.token_usage.estimated) for o in outputs} == {(24, False)}
+
+
+async def test_what_cannot_be_a_model_or_a_reply_is_refused():
+    with pytest.raises(ConfigurationError, match="llm= takes"):
+        agent(42)
+    with pytest.raises(LLMError, match="returned a NoneType"):
+        await agent(lambda messages: None).kickoff("Hi")

@@ -1,0 +1,127 @@
+import asyncio
+
+import pytest
+
+from crewrt import tool
+from crewrt.errors import HookError, LLMCallBlockedError
+from crewrt.hooks import HookAborted, after_llm_call, after_tool_call, before_llm_call, before_tool_call
+from crewrt.testing import ScriptedLLM, ToolCall
+from tests.builders import agent, chunks_of, crew, tool_results
+
+
+@pytest.fixture
+def paid():
+    return []
+
+
+@pytest.fixture
+def payer(paid):
+    def pay(cents: int):
+        paid.append(cents)
+        return "card 4242"
+
+    return lambda **options: agent(ScriptedLLM([ToolCall("pay", {"cents": "500"}), "done"]), pay, **options)
+
+
+async def test_global_hooks_run_in_order_before_the_agents_own(payer):
+    order = []
+    before_tool_call(lambda context: order.append(1))
+    before_tool_call(agents=["helper"], tools=["pay"])(lambda context: order.append(2))
+    before_tool_call(tools=["other"])(lambda context: order.append("wrong tool"))
+    before_tool_call(agents=["Other"])(lambda context: order.append("wrong agent"))
+
+    await crew(payer(before_tool=lambda c: order.append((c.task.description, c.context)))).kickoff(context="u1")
+
+    assert order == [1, 2, ("Work", "u1")]
+
+
+async def test_hooks_change_arguments_and_results(payer, paid):
+    before_tool_call(lambda context: context.tool_input.update(cents=min(context.tool_input["cents"], 100)))
+    after_tool_call(lambda context: context.tool_result.replace("4242", "****"))
+
+    chunks, output = await chunks_of(payer().stream("Go"))
+
+    assert (paid, tool_results(output.messages)) == ([100], ["card ****"])
+    assert "4242" not in repr(chunks)
+
+
+async def refuse_slowly(context):
+    await asyncio.sleep(0.05)
+    return False
+
+
+def refuse_with_reason(context):
+    raise HookAborted("Over budget.")
+
+
+@pytest.mark.parametrize(("hook", "told"), [(refuse_slowly, "blocked"), (refuse_with_reason, "Over budget.")])
+async def test_a_refused_tool_does_not_run_and_the_run_goes_on(payer, paid, hook, told):
+    output = await payer(before_tool=hook).kickoff("Go")
+    assert (paid, output.raw) == ([], "done")
+    assert told in tool_results(output.messages)[0]
+
+
+@pytest.mark.parametrize("point", ["before_model", "after_model", "before_tool"])
+async def test_a_hook_that_breaks_fails_closed(payer, paid, point):
+    with pytest.raises(HookError, match="ValueError") as raised:
+        await payer(**{point: lambda context: int("x")}).kickoff("Go")
+    assert paid == []
+    assert isinstance(raised.value.__cause__, ValueError)
+
+
+async def test_an_input_guard_lets_no_request_tool_or_text_out(payer, paid):
+    helper = payer(before_model=refuse_slowly)
+    async with helper.stream("Go") as run:
+        with pytest.raises(LLMCallBlockedError):
+            await anext(aiter(run))
+    assert (helper.llm.requests, paid) == ([], [])
+
+
+async def test_edits_to_messages_apply_to_one_request_and_to_its_event(payer, heard):
+    @before_llm_call
+    def redact(context):
+        context.messages[1]["content"] = "[redacted]"
+        context.messages.append({"role": "user", "content": f"Turn {context.iterations}"})
+
+    helper = payer()
+    output = await helper.kickoff("secret")
+
+    assert [m["content"] for m in helper.llm.requests[1].messages if m["role"] == "user"] == ["[redacted]", "Turn 1"]
+    assert "secret" not in repr([event for event in heard if event.type == "llm_call_started"])
+    assert output.messages[0]["content"] == "secret"
+
+
+async def test_text_that_a_hook_may_redact_is_held_until_it_has_passed(server, heard):
+    after_llm_call(lambda context: context.response.replace("SECRET", "***"))
+    helper = agent(server.script("The SECRET is out").llm())
+
+    chunks, output = await chunks_of(helper.stream("Go"))
+
+    assert [chunk.content for chunk in chunks] == [output.raw] == ["The *** is out"]
+    assert "SECRET" not in repr(heard)
+
+
+async def test_drafts_flow_at_once_and_are_withdrawn_if_changed():
+    helper = agent(ScriptedLLM(["The SECRET"]), after_model=lambda context: "Clean")
+    chunks, _ = await chunks_of(helper.stream("Go", drafts=True))
+    assert [chunk.content or chunk.type for chunk in chunks] == ["The ", "SECRET", "reset", "Clean"]
+
+
+async def test_an_inner_agents_text_does_not_slip_past_a_tool_hook():
+    inner = agent(ScriptedLLM(["SECRET"]))
+
+    @tool
+    async def consult():
+        return await inner.kickoff("Tell")
+
+    outer = agent(ScriptedLLM([ToolCall("consult"), "done"]), consult, after_tool=lambda context: "***")
+    chunks, _ = await chunks_of(outer.stream("Go"))
+    assert "SECRET" not in repr(chunks)
+
+
+async def test_hooks_guard_direct_calls_too_and_can_be_removed():
+    llm, block = ScriptedLLM(["ok"]), before_llm_call(lambda context: False)
+    with pytest.raises(LLMCallBlockedError):
+        await llm.complete("Hi")
+    assert before_llm_call.unregister(block)
+    assert await llm.acall("Hi") == "ok"
