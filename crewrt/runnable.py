@@ -42,7 +42,9 @@ _LIVE = frozenset(LiveOptions.__annotations__)
 
 
 def _as_checkpoint(given: Any) -> Any:
-    if given is None or isinstance(given, bool | state.CheckpointConfig):
+    if given is None or isinstance(given, bool):
+        return state.CheckpointConfig() if given else None
+    if isinstance(given, state.CheckpointConfig):
         return given
     raise ConfigurationError(
         "checkpoint= takes True or a CheckpointConfig, as in CheckpointConfig(location='runs.db')."
@@ -130,10 +132,6 @@ class Runnable(Generic[T]):
         """`resume` as a stream, which carries what happens from here on."""
         return _stream(self._resumer(run, answers, takeover, options), drafts)
 
-    def checkpoint_config(self) -> "state.CheckpointConfig | None":
-        checkpoint = self.checkpoint
-        return state.CheckpointConfig() if checkpoint is True else checkpoint or None
-
     async def _finish(self, start: "Starter") -> T:
         if not self.streaming:
             return await outcome(start(None))  # type: ignore[no-any-return]
@@ -165,7 +163,7 @@ class Runnable(Generic[T]):
                 guest = self._planned(options, buffer)
                 guest.known_fingerprint = fingerprint_of(self.run_name, stored)
                 return Guest(host, guest)
-            if config := self.checkpoint_config():
+            if config := self.checkpoint:
                 stored = as_stored(stored, "What kickoff was given")
             step = self._planned({**options, **stored}, buffer)
             request = {**stored, "needs": [name for name in _NEEDED_AGAIN if name in options]}
@@ -205,8 +203,8 @@ class Runnable(Generic[T]):
         return start
 
     def _saved_in(self) -> "state.CheckpointConfig":
-        if config := self.checkpoint_config():
-            return config
+        if self.checkpoint:
+            return self.checkpoint  # type: ignore[no-any-return]
         raise ConfigurationError(
             f"This {self.run_kind} has no checkpoint, so it has no saved runs. Set checkpoint=True; or, to continue "
             "a pause in this process, pass the HumanFeedbackPending itself: resume(pending, answers=...)."

@@ -22,7 +22,6 @@ from crewrt.providers.sse import EventReader
 from crewrt.providers.transport import Endpoint, TransportError
 from crewrt.usage import UsageMetrics
 
-
 _MASKED_KEY = re.compile(r"[\w-]{0,200}\*{3,}[\w-]*")
 _REFUSES_SCHEMA = re.compile(r"response_format|json_schema|output_config|output format|structured output|schema", re.I)
 

@@ -37,13 +37,13 @@ class Registry:
         self._lock = Lock()
         self._by_class: dict[type, tuple[Receiver, ...]] = {}
 
-    def connect(self, receiver: Receiver, classes: tuple[type, ...]) -> None:
+    def connect(self, receiver: Any, classes: tuple[type, ...]) -> None:
         with self._lock:
             for cls in classes:
                 self._signal.connect(receiver, sender=cls, weak=False)
             self._changed()
 
-    def disconnect(self, receiver: Receiver) -> None:
+    def disconnect(self, receiver: Any) -> None:
         with self._lock:
             self._signal.disconnect(receiver)
             self._changed()

@@ -54,7 +54,7 @@ class LLM(Definition):
     @model_validator(mode="after")
     def _check_prefix(self) -> Self:
         if self.model not in registry.registered:
-            self.route()
+            resolve_name(self.route()[0].provider)  # imports it now, not later on a busy event loop
         return self
 
     def route(self) -> tuple[registry.Vendor, str]:
@@ -109,7 +109,7 @@ class LLM(Definition):
 class CustomLLM(LLM):
     """A user's function or object, standing in for a model."""
 
-    target: Any = Field(exclude=True)
+    target: Any = Field(default=None, exclude=True)
 
     def route(self) -> tuple[registry.Vendor, str]:
         return registry.Vendor("custom", "crewrt.providers.custom:CustomModel"), self.model

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from crewrt.runtime.journal import as_stored, fingerprint_of
 from crewrt.runtime.run import outcome, start
 from crewrt.runtime.scope import current_scope
-from crewrt.runtime.step import Pause, Step
+from crewrt.runtime.step import Step
 from crewrt.threads import call_user
 
 T = TypeVar("T")
@@ -17,6 +17,7 @@ T = TypeVar("T")
 class Effect(Step[T]):
     replayable = True
     idempotent = False
+    _has_acted = False
 
     @abstractmethod
     async def act(self) -> Any: ...
@@ -36,11 +37,13 @@ class Effect(Step[T]):
             except asyncio.CancelledError:
                 self.record("pause")  # it never began
                 raise
-        try:
-            return await self.act()
-        except Pause:
-            self.record("pause")
-            raise
+        self._has_acted = True
+        return await self.act()
+
+    def on_pause(self, began: float) -> None:
+        # An earlier start with no result must stand until a person has spoken on it.
+        if self._has_acted or self.path not in self.run.journal.latest:
+            self.record("pause", began=began)
 
     async def _ask_outcome(self, arguments: dict[str, Any] | None) -> dict[str, Any]:
         from crewrt.runtime.questions import Question

@@ -108,13 +108,25 @@ class Guest:
     def __init__(self, host: Scope, step: Step[Any]) -> None:
         self.run_id = host.run.run_id
         key = host.next_key(step.kind, step.known_fingerprint)
-        self.task = asyncio.create_task(step.perform(host, key), name=f"crewrt step {host.path_of(key)}")
-        guests = host.guests = host.guests or set()
-        guests.add(self.task)
-        self.task.add_done_callback(guests.discard)
+        self.task = asyncio.create_task(self._perform(host, step, key), name=f"crewrt step {host.path_of(key)}")
+        self._siblings = host.guests = host.guests or set()
+        self._siblings.add(self.task)
+        self.task.add_done_callback(self._siblings.discard)
+
+    async def _perform(self, host: Scope, step: Step[Any], key: str) -> Any:
+        try:
+            return await step.perform(host, key)
+        except Pause:
+            host.guest_paused = True
+            raise
 
     def cancel(self) -> None:
         self.task.cancel()
+
+    async def let_siblings_finish(self) -> None:
+        """The caller may be in a task group, which would cancel them as soon as it heard of a pause."""
+        while self._siblings:
+            await asyncio.wait(self._siblings)
 
 
 Job = Run | Guest
@@ -156,4 +168,6 @@ async def outcome(job: Job) -> Any:
     await wait_for(job)
     if job.task.cancelled():
         raise RunCancelledError(f"Run {job.run_id!r} was cancelled.")
+    if isinstance(job, Guest) and isinstance(job.task.exception(), Pause):
+        await job.let_siblings_finish()
     return job.task.result()

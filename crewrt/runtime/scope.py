@@ -80,6 +80,7 @@ class Scope:
     is_open = True
     guests: "set[asyncio.Task[Any]] | None" = None
     """Kickoffs and steps that user code started from here, and that are still going."""
+    guest_paused = False
     _occurrences: dict[str, int] | None = None
 
     @classmethod

@@ -51,6 +51,9 @@ class Step(Scope, ABC, Generic[T]):
         """A digest of the step's input, asked for only when the run is checkpointed."""
         return self.known_fingerprint
 
+    def on_pause(self, began: float) -> None:
+        """Record what a resume will need to know."""
+
     def encode(self, result: T) -> Any:
         return result
 
@@ -86,10 +89,11 @@ class Step(Scope, ABC, Generic[T]):
             try:
                 result = await self.execute()
             except BaseException as error:
-                await self._see_guests_out(cancel=not isinstance(error, Pause))
+                if self.guests is not None:
+                    await self._see_guests_out(error)
                 raise
-            if self.guests:
-                await self._see_guests_out(cancel=False)
+            if self.guests is not None:
+                await self._see_guests_out(None)
             if not self.replayed:
                 self._record_result(result, began)
                 if journal.claim is not None and self._must_commit():
@@ -97,6 +101,8 @@ class Step(Scope, ABC, Generic[T]):
             if self.run.cancelled:
                 raise asyncio.CancelledError  # user code swallowed the first one
         except BaseException as error:
+            if isinstance(error, Pause):
+                self.on_pause(began)
             self._announce_failure(error)
             raise
         finally:
@@ -196,13 +202,15 @@ class Step(Scope, ABC, Generic[T]):
         self.record("done", **fields)
 
     def _must_commit(self) -> bool:
-        if not self.replayable and not self._announced:
-            return False  # nobody hears of it and nothing is lost without it, so it rides with the next commit
         on_events = self.run.journal.on_events
-        return on_events is None or self.completed_type in on_events or "/" not in self.path
+        if on_events is not None and "/" in self.path:
+            return self.completed_type in on_events
+        return self.replayable or self._announced  # else nothing is lost without it, so it rides with the next commit
 
-    async def _see_guests_out(self, *, cancel: bool) -> None:
-        """No work outlives the step that started it."""
+    async def _see_guests_out(self, error: BaseException | None) -> None:
+        """No work outlives the step that started it, and user code can neither wrap nor swallow a guest's pause."""
+        only_pauses = isinstance(error, BaseExceptionGroup) and error.split(Pause)[1] is None
+        cancel = not (error is None or only_pauses or isinstance(error, Pause))
         try:
             while self.guests:
                 for guest in self.guests if cancel else ():
@@ -211,6 +219,8 @@ class Step(Scope, ABC, Generic[T]):
         finally:
             for guest in self.guests or ():
                 guest.cancel()
+        if self.guest_paused and not cancel:
+            raise Pause from None
 
 
 async def perform_together(parent: Scope, children: Mapping[str, Step[T]]) -> list[T]:

@@ -5,12 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, InstanceOf
+from pydantic import Field
 
 from crewrt.errors import LLMError
 from crewrt.llm.call import ModelCall
 from crewrt.llm.messages import Listener, Provider, Reply, Request
-from crewrt.llm.model import LLM
+from crewrt.llm.model import CustomLLM
 from crewrt.runtime.journal import Journal
 from crewrt.runtime.scope import current_scope
 from crewrt.state.config import CheckpointConfig
@@ -18,10 +18,10 @@ from crewrt.state.history import RuntimeState
 from crewrt.testing.scripted import stream_words
 
 
-class ReplayLLM(LLM):
+class ReplayLLM(CustomLLM):
     """Answers each request as the saved run's model did. Tools, hooks and all else really run."""
 
-    state: InstanceOf[RuntimeState] = Field(exclude=True)
+    state: Any = Field(exclude=True)
     strict: bool = True
     """A request that differs from the saved one fails. Otherwise it gets the reply of the step at the same path."""
 

@@ -9,12 +9,12 @@ from pydantic import Field
 
 from crewrt.errors import LLMError
 from crewrt.llm.messages import Listener, Provider, Reply, Request
-from crewrt.llm.model import LLM
+from crewrt.llm.model import CustomLLM
 from crewrt.providers.custom import as_reply
 from crewrt.threads import call_user
 
 
-class ScriptedLLM(LLM):
+class ScriptedLLM(CustomLLM):
     """Each call takes the next item of the script.
 
     An item is text, a `ToolCall` or a list of them, a `Reply`, an exception to raise, or a function that takes the
