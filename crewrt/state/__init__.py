@@ -1,5 +1,5 @@
 """Saved runs: stores, forks and event graphs. __init__.pyi lists the names; each is imported on first use."""
 
-import lazy_loader
+from crewrt.lazy import export_lazily
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, __dir__, __all__ = export_lazily(__name__, __file__)

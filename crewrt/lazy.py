@@ -1,0 +1,23 @@
+"""Export the names in a package's `__init__.pyi`, importing each one on first use."""
+
+import os
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+
+def export_lazily(package: str, file: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
+    """Return `__getattr__`, `__dir__` and `__all__`. The stub holds only `from .module import Name as Name`."""
+    with open(os.path.splitext(file)[0] + ".pyi", encoding="utf-8") as stub:
+        statements = [statement.replace(",", " ").split() for statement in stub.read().split("from ")[1:]]
+    homes = {words[index - 1]: words[0] for words in statements for index, word in enumerate(words) if word == "as"}
+
+    def load(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        value = getattr(import_module(homes[name], package), name)
+        setattr(sys.modules[package], name, value)
+        return value
+
+    return load, lambda: sorted(homes), sorted(homes)
