@@ -1,7 +1,9 @@
 """Hooks inspect, change or refuse model and tool calls. They are awaited in order, and they fail closed."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from inspect import isfunction, unwrap
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from crewrt.errors import FatalError, HookAborted as HookAborted, HookError
@@ -43,20 +45,33 @@ class ToolCallHookContext(HookContext):
 
 
 @dataclass(frozen=True, slots=True)
-class _Registration:
+class Registration:
+    """A hook with its filters. It may stand among an agent's own hooks."""
+
+    point: "HookPoint"
     hook: Hook
     agents: frozenset[str] | None
     tools: frozenset[str] | None
 
+    def bound(self, method: Hook) -> "Registration":
+        return replace(self, hook=method)
+
+    def __call__(self, context: Any) -> Any:
+        return self.hook(context)
+
 
 class HookPoint:
-    """A decorator that registers a global hook, bare or as `@point(agents=[roles], tools=[names])`."""
+    """A decorator that registers a global hook, bare or as `@point(agents=[roles], tools=[names])`.
+
+    On a method it registers nothing: the project class gives the hook to its own agents.
+    """
 
     def __init__(self, name: str, agent_field: str, result_field: str | None = None) -> None:
         self.name = name
-        self._agent_field = agent_field
+        self.agent_field = agent_field
         self._result_field = result_field
-        self._registered: tuple[_Registration, ...] = ()
+        self._registered: tuple[Registration, ...] = ()
+        self._unclaimed: tuple[Registration, ...] = ()
 
     @overload
     def __call__(self, hook: F, /) -> F: ...
@@ -67,7 +82,12 @@ class HookPoint:
             raise TypeError(f"{self.name} hooks can be limited by `agents`, but not by `tools`.")
 
         def register(hook: Hook) -> Hook:
-            self._registered += (_Registration(hook, _names(agents), _names(tools)),)
+            entry = Registration(self, hook, _names(agents), _names(tools))
+            if _is_method(hook):
+                vars(hook)["declared_hooks"] = (*vars(hook).get("declared_hooks", ()), entry)
+                self._unclaimed += (entry,)
+            else:
+                self._registered += (entry,)
             return hook
 
         return register if hook is None else register(hook)
@@ -79,12 +99,26 @@ class HookPoint:
 
     def hooks_for(self, agent: Any, role: str | None, tool_names: Sequence[str] = ()) -> Sequence[Hook]:
         """The global hooks that apply, then the agent's own."""
-        own: Sequence[Hook] = getattr(agent, self._agent_field, ())
-        if not self._registered:
+        own: Sequence[Hook] = getattr(agent, self.agent_field, ())
+        if self._unclaimed:
+            self._warn_of_unclaimed()
+        if not (self._registered or own):
             return own
         roles = (role, agent.role, agent.name) if agent else ()
-        applying = [e.hook for e in self._registered if _admits(e.agents, roles) and _admits(e.tools, tool_names)]
-        return [*applying, *own]
+        entries: tuple[Hook, ...] = (*self._registered, *own)
+        return [
+            e.hook if isinstance(e, Registration) else e
+            for e in entries
+            if not isinstance(e, Registration) or (_admits(e.agents, roles) and _admits(e.tools, tool_names))
+        ]
+
+    def _warn_of_unclaimed(self) -> None:
+        names, self._unclaimed = ", ".join(entry.hook.__qualname__ for entry in self._unclaimed), ()
+        warnings.warn(
+            f"@{self.name} is on {names}, which is in no project class, so it is never called. "
+            f"Put @CrewBase on the class, or register the method of an instance: {self.name}(instance.method).",
+            stacklevel=1,
+        )
 
     async def run(self, hooks: Sequence[Hook], context: HookContext) -> None:
         """Raises `HookAborted` if a hook refuses, and `HookError` if one breaks."""
@@ -103,6 +137,23 @@ class HookPoint:
                 raise HookAborted
             if self._result_field and isinstance(verdict, str):
                 setattr(context, self._result_field, verdict)
+
+
+def claim_hooks(member: object) -> tuple[Registration, ...]:
+    """The hooks declared on a member of a class, which the caller now applies."""
+    declared: tuple[Registration, ...] = vars(member).get("declared_hooks", ()) if isfunction(member) else ()
+    for entry in declared:
+        entry.point._unclaimed = tuple(other for other in entry.point._unclaimed if other is not entry)
+    return declared
+
+
+def _is_method(hook: Hook) -> bool:
+    """A function in a class body that takes `self` before the context."""
+    if not (isfunction(hook) and isfunction(function := unwrap(hook))):
+        return False
+    owner = function.__qualname__.rpartition(".")[0]
+    required = function.__code__.co_argcount - len(function.__defaults__ or ())
+    return bool(owner) and not owner.endswith("<locals>") and required > 1
 
 
 def _names(names: str | Iterable[str] | None) -> frozenset[str] | None:
@@ -128,4 +179,4 @@ register_after_tool_call_hook, unregister_after_tool_call_hook = after_tool_call
 
 def clear_all_global_hooks() -> None:
     for point in (before_llm_call, after_llm_call, before_tool_call, after_tool_call):
-        point._registered = ()
+        point._registered = point._unclaimed = ()

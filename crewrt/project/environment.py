@@ -1,0 +1,26 @@
+"""Load a project's `.env`."""
+
+import os
+from io import StringIO
+from pathlib import Path
+
+from dotenv import load_dotenv
+
+from crewrt.errors import ConfigurationError
+from crewrt.project.files import read_text
+
+
+def load_env(folder: Path = Path()) -> None:
+    """Load the nearest `.env` in or above the folder. A variable that is set already stays as it is."""
+    if os.environ.get("PYTHON_DOTENV_DISABLED", "").lower() in ("1", "true", "t", "yes", "y"):
+        return
+    folder = folder.resolve()
+    for place in (folder, *folder.parents):
+        if os.path.isfile(place / ".env"):
+            try:
+                load_dotenv(stream=StringIO(read_text(place / ".env")))
+            except UnicodeEncodeError as error:
+                raise ConfigurationError(
+                    f"{place / '.env'} has a value that an {error.encoding} environment can't hold. Set PYTHONUTF8=1."
+                ) from None
+            return
