@@ -19,8 +19,8 @@ PEERS = {
     "crewai": ["crewai==1.15.*"],
 }
 OURS = ["floor", "crewrt", "crewrt_observed"]
-WORKLOADS = ["loop", "stream", "durable", "cold", "crowd"]
-DURABLE = {"crewrt", "crewrt_observed", "langgraph", "crewai"}
+WORKLOADS = ["loop", "stream", "durable", "cold", "crowd", "hierarchy", "batch"]
+ONLY_ON = {"durable": {"langgraph", "crewai"}, "hierarchy": {"crewai"}, "batch": {"crewai"}}
 TIME_LIMIT = 150
 NO_TELEMETRY = {
     "CREWAI_DISABLE_TELEMETRY": "true",
@@ -90,7 +90,7 @@ def main():
         try:
             url = server.stdout.readline().decode().strip()
             for workload in options.workloads:
-                entrants = [runtime for runtime in runtimes if workload != "durable" or runtime in DURABLE]
+                entrants = [name for name in runtimes if name in ONLY_ON.get(workload, runtimes) or name in OURS[1:]]
                 for _ in range(options.repeats):  # runtimes take turns, so that a slow minute hits them all
                     for runtime in list(entrants):
                         figures = measure(runtime, workload, url)

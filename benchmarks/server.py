@@ -25,14 +25,29 @@ async def complete(request):
         return await stream(request, head, number)
     if model == "crowd":
         await asyncio.sleep(1)
+    if "delegate_work_to_coworker" in str(body.get("tools")):
+        return manage(head, messages, number)
     results = [int(text_of(message["content"])) for message in messages if message["role"] == "tool"]
     if len(results) < ROUNDS[model]:
-        function = {"name": "add", "arguments": json.dumps({"a": results[-1] if results else number, "b": 1})}
-        call = {"id": f"call_{number}_{len(results)}", "type": "function", "function": function}
-        message, finish = {"role": "assistant", "content": None, "tool_calls": [call]}, "tool_calls"
-    else:
-        message, finish = {"role": "assistant", "content": f"total {results[-1] if results else number}"}, "stop"
-    choice = {"index": 0, "message": message, "finish_reason": finish}
+        return call(head, "add", a=results[-1] if results else number, b=1)
+    return reply(head, "stop", content=f"total {results[-1] if results else number}")
+
+
+def manage(head, messages, number):
+    for message in messages:
+        if message["role"] == "tool":
+            return reply(head, "stop", content=text_of(message["content"]))
+    return call(head, "delegate_work_to_coworker", task=f"Work out case {number}", context="None", coworker="Adder")
+
+
+def call(head, name, **arguments):
+    function = {"name": name, "arguments": json.dumps(arguments)}
+    calls = [{"id": head["id"].replace("chatcmpl", "call"), "type": "function", "function": function}]
+    return reply(head, "tool_calls", content=None, tool_calls=calls)
+
+
+def reply(head, finish, **message):
+    choice = {"index": 0, "message": {"role": "assistant", **message}, "finish_reason": finish}
     return web.json_response({**head, "object": "chat.completion", "choices": [choice], "usage": USAGE})
 
 

@@ -9,7 +9,7 @@ import sys
 import time
 from importlib import import_module
 
-ROUNDS = {"loop": 3, "crowd": 1, "cold": 0}
+ROUNDS = {"loop": 3, "crowd": 1, "cold": 0, "batch": 1, "hierarchy": 1}
 CHUNKS = 1000
 AT_ONCE = 20
 CROWD = 1000
@@ -51,6 +51,21 @@ async def durable(runtime, url):
 
     with TemporaryDirectory(dir=os.path.dirname(__file__)) as folder:  # a real disk, which /tmp may not be
         return await loop(runtime, url, os.path.join(folder, "runs.db"))
+
+
+async def hierarchy(runtime, url):
+    run = await runtime.managed(url, "hierarchy")
+    return {"ms a run": 1e3 * await cpu_for_each(lambda number: checked(run, "hierarchy", number), AT_ONCE)}
+
+
+async def batch(runtime, url):
+    run = await runtime.batcher(url, "batch")
+    await run(["Work out case 0"])
+    started = time.process_time()
+    answers = await run([f"Work out case {number}" for number in range(CROWD)])
+    if answers != [f"total {number + 1}" for number in range(CROWD)]:
+        raise SystemExit("Wrong answers in the batch")
+    return {"CPU s": time.process_time() - started}
 
 
 async def stream(runtime, url):

@@ -1,15 +1,24 @@
-from .agents.agent import Agent as Agent
+from .agents.agent import (
+    Agent as Agent,
+    BaseAgent as BaseAgent,
+    LiteAgent as LiteAgent,
+    LiteAgentOutput as LiteAgentOutput,
+)
+from .agents.cache import InMemoryToolCache as InMemoryToolCache
 from .agents.context import ToolContext as ToolContext
-from .agents.output import AgentOutput as AgentOutput
+from .agents.guardrails import LLMGuardrail as LLMGuardrail
+from .agents.output import AgentOutput as AgentOutput, AgentStep as AgentStep
+from .agents.planning import PlanningConfig as PlanningConfig
 from .agents.tools import (
     BaseTool as BaseTool,
     StructuredTool as StructuredTool,
     ToolConfirmation as ToolConfirmation,
     tool as tool,
 )
+from .crews.conversion import Converter as Converter
 from .crews.crew import Crew as Crew, Process as Process
-from .crews.output import CrewOutput as CrewOutput, TaskOutput as TaskOutput
-from .crews.task import Task as Task
+from .crews.output import CrewOutput as CrewOutput, OutputFormat as OutputFormat, TaskOutput as TaskOutput
+from .crews.task import ConditionalTask as ConditionalTask, Task as Task
 from .errors import (
     CrewrtError as CrewrtError,
     FatalToolError as FatalToolError,
@@ -17,11 +26,15 @@ from .errors import (
     LLMError as LLMError,
 )
 from .events.bus import BaseEventListener as BaseEventListener, event_bus as event_bus
-from .llm.model import LLM as LLM
+from .files import File as File, ImageFile as ImageFile, PDFFile as PDFFile, TextFile as TextFile
+from .llm.limits import Budget as Budget, RateLimiter as RateLimiter
+from .llm.model import LLM as LLM, BaseLLM as BaseLLM
 from .llm.registry import (
     register_llm_provider as register_llm_provider,
     unregister_llm_provider as unregister_llm_provider,
 )
+from .pricing import set_price as set_price
+from .project import CrewBase as CrewBase, CrewProject as CrewProject
 from .resources import aclose as aclose
 from .runtime.answers import (
     Approve as Approve,
@@ -38,6 +51,7 @@ from .runtime.stream import (
     RunStream as RunStream,
     StreamChunk as StreamChunk,
 )
+from .security import Fingerprint as Fingerprint, SecurityConfig as SecurityConfig
 from .state.config import CheckpointConfig as CheckpointConfig
 from .state.graph import EventNode as EventNode, EventRecord as EventRecord
 from .state.history import RuntimeState as RuntimeState

@@ -1,14 +1,16 @@
 """The base of what users define once and runs only read: agents, tasks, crews, tools and models."""
 
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 from uuid import UUID, uuid4
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError
 
 from crewrt.errors import ConfigurationError
+from crewrt.security import Fingerprint, SecurityConfig
 
 
 class Definition(BaseModel):
@@ -25,12 +27,18 @@ class Definition(BaseModel):
         validate_assignment=True,
     )
 
+    not_honoured: ClassVar[Mapping[str, str | None]] = {}
+    """Keywords that are accepted and have no effect, each with why; or None where nothing is lost."""
+
     def __init__(self, /, **fields: Any) -> None:
         cls = type(self)
         if cls.model_config.get("extra") is None:
             for stray in sorted(fields.keys() - _keywords(cls)):
-                hint = did_you_mean(stray, _keywords(cls))
-                warnings.warn(f"{cls.__name__} has no option {stray!r}, so it is ignored.{hint}", stacklevel=2)
+                if stray not in cls.not_honoured:
+                    hint = did_you_mean(stray, _keywords(cls))
+                    _warn(f"{cls.__name__} has no option {stray!r}, so it is ignored.{hint}")
+                elif fields[stray] and (reason := cls.not_honoured[stray]):
+                    _warn(f"The option {stray!r} of {cls.__name__} has no effect: {reason}")
         try:
             super().__init__(**fields)
         except ValidationError as error:
@@ -57,11 +65,45 @@ class Definition(BaseModel):
 
 
 class Identified(Definition):
+    """An agent, task or crew. Fields may also come in `config`, where a keyword that is not None wins."""
+
     id: UUID = Field(default_factory=uuid4, repr=False)
+    security_config: InstanceOf[SecurityConfig] | None = Field(default=None, repr=False)
+
+    def __init__(self, /, config: Mapping[str, Any] | None = None, **fields: Any) -> None:
+        if not isinstance(config, Mapping | None):
+            raise ConfigurationError(f"The config of a {type(self).__name__} is a dict of its fields.")
+        # None means "not set", except that it is how a task asks for no context.
+        given = [(name, value) for source in (config or {}, fields) for name, value in source.items()]
+        chosen = {name: value for name, value in given if value is not None}
+        super().__init__(**{"context": None, **chosen} if ("context", None) in given else chosen)
 
     @cached_property
     def id_text(self) -> str:
         return str(self.id)
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return self.security_config.fingerprint if self.security_config else Fingerprint(self.id_text)
+
+    def source_names(self, kind: str) -> dict[str, Any]:
+        fingerprint = self.fingerprint
+        names = {"source_type": kind, "source_fingerprint": fingerprint.uuid_str}
+        return {**names, "fingerprint_metadata": fingerprint.metadata or None}
+
+    def copy(self) -> Self:  # type: ignore[override]
+        """Never needed for concurrent runs; useful for making a variant."""
+        return self.model_copy(
+            update={name: list(value) for name in self.model_fields_set if type(value := getattr(self, name)) is list}
+        )
+
+
+def _warn(message: str) -> None:
+    """Point at the user's line, however many constructors lie between."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("crewrt."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:

@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 class CrewrtError(Exception):
     """The base of all crewrt errors."""
 
+    tasks_output: Sequence[Any] = ()
+    """When it ends a crew's run, the outputs of the tasks that had finished."""
+
 
 class ConfigurationError(CrewrtError, ValueError):
     """A definition or a call to it is not usable as written."""
@@ -76,6 +79,18 @@ class OutputValidationError(CrewrtError):
         self.raw = raw
 
 
+class GuardrailError(OutputValidationError):
+    """A guardrail rejected each answer. `raw` holds the last one."""
+
+
+class BatchError(CrewrtError):
+    """Some runs of a batch failed. `results` holds each run's output or exception, in order."""
+
+    def __init__(self, message: str, *, results: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.results = results
+
+
 class ExecutionTimeoutError(CrewrtError, TimeoutError):
     """An agent passed its `max_execution_time`."""
 
@@ -90,6 +105,10 @@ class FatalError(CrewrtError):
 
 class FatalToolError(FatalError):
     """Raise this in a tool to end the run."""
+
+
+class BudgetExceededError(FatalError):
+    """The run has used up its budget."""
 
 
 class HookError(FatalError):

@@ -1,20 +1,20 @@
 """`kickoff`, `stream` and `resume`, written once for everything that can be run."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
-
-from pydantic import BeforeValidator, Field
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
 
 from crewrt import state
-from crewrt.definition import Identified, did_you_mean
+from crewrt.definition import did_you_mean
 from crewrt.errors import ConfigurationError, HumanFeedbackPending, ResumeMismatchError, RunConflictError
+from crewrt.files import file_refs, gather_files
 from crewrt.runtime.blocking import block_on, refuse_to_block
-from crewrt.runtime.journal import Journal, as_stored, fingerprint_of
+from crewrt.runtime.journal import Journal, as_stored, describe_value, fingerprint_of
 from crewrt.runtime.run import Guest, Job, Run, new_run_id, outcome
 from crewrt.runtime.scope import current_scope
 from crewrt.runtime.step import Step
 
 if TYPE_CHECKING:
+    from crewrt.batch import BatchOutput
     from crewrt.runtime.stream import Buffer, RunStream
 
 T = TypeVar("T")
@@ -25,23 +25,28 @@ class LiveOptions(TypedDict, total=False):
     """Options that are never stored."""
 
     context: Any
+    budget: Any
     response_format: Any
     confirmation_handler: Callable[..., Any] | None
     human_input_provider: Any
 
 
-class KickoffOptions(LiveOptions, total=False):
-    inputs: Mapping[str, Any] | None
-    messages: Any
+class SharedOptions(LiveOptions, total=False):
+    input_files: Mapping[str, Any] | None
     run_id: str | None
 
 
-_STORED = ("inputs", "messages")
-_NEEDED_AGAIN = ("context", "response_format")
+class KickoffOptions(SharedOptions, total=False):
+    inputs: Mapping[str, Any] | None
+    messages: Any
+
+
+_STORED = ("inputs", "messages", "input_files")
+_NEEDED_AGAIN = ("context", "response_format", "budget")
 _LIVE = frozenset(LiveOptions.__annotations__)
 
 
-def _as_checkpoint(given: Any) -> Any:
+def as_checkpoint(given: Any) -> Any:
     if given is None or isinstance(given, bool):
         return state.CheckpointConfig() if given else None
     if isinstance(given, state.CheckpointConfig):
@@ -51,19 +56,6 @@ def _as_checkpoint(given: Any) -> Any:
     )
 
 
-class RunnableDefinition(Identified):
-    """The fields that agents and crews share."""
-
-    verbose: Annotated[bool, BeforeValidator(lambda level: level > 0 if type(level) is int else level)] = False
-    streaming: bool = Field(default=False, alias="stream")
-    """Given as `stream=True`: kickoff then returns what `stream()` would."""
-    checkpoint: Annotated[Any, BeforeValidator(_as_checkpoint)] = None
-    confirmation_handler: Callable[..., Any] | None = Field(default=None, repr=False)
-    """Answers approvals: `handler(tool_name, arguments, message)`."""
-    human_input_provider: Any = Field(default=None, repr=False)
-    """Answers any request: `provider(request)`, or an object with `request_feedback(request)`."""
-
-
 class Runnable(Generic[T]):
     """A subclass plans its top step; the rest is here."""
 
@@ -71,7 +63,7 @@ class Runnable(Generic[T]):
     first_option: ClassVar[str] = "inputs"
     """The option that kickoff takes by position."""
     accepted_options: ClassVar[frozenset[str]] = frozenset(
-        {"inputs", "run_id", "context", "confirmation_handler", "human_input_provider"}
+        {"inputs", "input_files", "run_id", "context", "budget", "confirmation_handler", "human_input_provider"}
     )
 
     if TYPE_CHECKING:
@@ -98,6 +90,38 @@ class Runnable(Generic[T]):
     ) -> "RunStream[T]":
         """Use as `async with x.stream(...) as run`. With `drafts`, text flows before the hooks have passed it."""
         return _stream(self._starter(first, options), drafts)
+
+    async def kickoff_for_each(
+        self,
+        inputs: Iterable[Any],
+        *,
+        max_concurrency: int = 16,
+        return_exceptions: bool = False,
+        **options: Unpack[SharedOptions],
+    ) -> "BatchOutput[T]":
+        """One run for each item. A failure stops no other run; it is raised at the end, in a `BatchError`.
+
+        With a `run_id`, the runs are `<run_id>-0`, `<run_id>-1` and so on.
+        """
+        from crewrt.batch import run_batch
+
+        if isinstance(inputs, Mapping | str):
+            raise ConfigurationError("kickoff_for_each takes a list, with the inputs of one run in each item.")
+        items, batch_id = list(inputs), options.get("run_id")
+        shared = {**options, "input_files": file_refs(options.get("input_files")) or None}
+
+        async def run_one(index: int) -> T:
+            start = self._starter(items[index], {**shared, "run_id": batch_id and f"{batch_id}-{index}"})
+            return await outcome(start(None))  # type: ignore[no-any-return]
+
+        return await run_batch(
+            run_one, len(items), max_concurrency=max_concurrency, return_exceptions=return_exceptions
+        )
+
+    kickoff_for_each_async = akickoff_for_each = kickoff_for_each
+
+    def kickoff_for_each_sync(self, inputs: Iterable[Any], **options: Any) -> "BatchOutput[T]":
+        return block_on(lambda: self.kickoff_for_each(inputs, **options), "kickoff_for_each")
 
     async def resume(
         self,
@@ -157,11 +181,13 @@ class Runnable(Generic[T]):
         if not isinstance(options.get("inputs", {}), Mapping):
             raise ConfigurationError("inputs must map placeholder names to values, as in inputs={'topic': 'bees'}.")
 
+        gather_files(options)
+
         def start(buffer: "Buffer | None") -> Job:
             stored = {name: options[name] for name in _STORED if name in options}
             if run_id is None and (host := current_scope()):
                 guest = self._planned(options, buffer)
-                guest.known_fingerprint = fingerprint_of(self.run_name, stored)
+                guest.known_fingerprint = fingerprint_of(self.run_name, describe_value(stored))
                 return Guest(host, guest)
             if config := self.checkpoint:
                 stored = as_stored(stored, "What kickoff was given")

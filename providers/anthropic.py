@@ -228,12 +228,12 @@ def _user_blocks(message: Message) -> list[dict[str, Any]]:
 
 
 def _part_blocks(part: dict[str, Any]) -> list[dict[str, Any]]:
-    if part.get("type") != "image_url":
+    if part.get("type") not in ("image_url", "file"):
         return [] if part.get("type") == "text" and not part["text"].strip() else [part]
-    url = part["image_url"]["url"]
+    kind, url = ("document", part["file"]["file_data"]) if "file" in part else ("image", part["image_url"]["url"])
     if inline := re.match(r"data:([^;,]+);base64,", url):
-        return [{"type": "image", "source": {"type": "base64", "media_type": inline[1], "data": url[inline.end() :]}}]
-    return [{"type": "image", "source": {"type": "url", "url": url}}]
+        return [{"type": kind, "source": {"type": "base64", "media_type": inline[1], "data": url[inline.end() :]}}]
+    return [{"type": kind, "source": {"type": "url", "url": url}}]
 
 
 def _as_tool_use(call: dict[str, Any]) -> dict[str, Any]:

@@ -5,20 +5,22 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
+from weakref import WeakSet
 
 import aiohttp
 from multidict import CIMultiDict
-from pydantic_core import PydanticSerializationError, from_json, to_json
+from pydantic_core import PydanticSerializationError, to_json
 from yarl import URL
 
 from crewrt.errors import LLMConfigurationError, LLMConnectionError, LLMError
-from crewrt.llm.messages import Listener, Reply, Request
+from crewrt.llm.messages import Listener, Reply, Request, Schema, text_of
 from crewrt.llm.model import LLM, without_secrets
 from crewrt.llm.registry import Vendor, first_variable
 from crewrt.llm.schemas import schema_of
 from crewrt.providers.failures import ErrorInReply, provider_error
-from crewrt.providers.sse import EventReader
+from crewrt.providers.sse import EventReader, parse_json
 from crewrt.providers.transport import Endpoint, TransportError
 from crewrt.usage import UsageMetrics
 
@@ -76,7 +78,7 @@ class HttpProvider(ABC):
         self._who = f"{llm.model} at {without_secrets(str(url))}"
         self.origin = f"{base.host}:{base.port}/{model}"
         self._default_output = schema_of(llm.response_format) if isinstance(llm.response_format, type) else None
-        self._refused_schemas: set[str] = set()
+        self._refused_schemas: WeakSet[Schema] = WeakSet()
         self._settings = {name: value for name, value in self.settings(llm).items() if value is not None}
         self._settings.update(llm.extra_body)
 
@@ -96,21 +98,30 @@ class HttpProvider(ABC):
 
     async def complete(self, request: Request, listener: Listener | None) -> Reply:
         output = request.output or self._default_output
-        if output and output.name in self._refused_schemas:
-            output = None
-        if output is not request.output:
-            request = Request(request.messages, request.tools, request.tool_choice, output)
+        if output is None:
+            return await self._send(request, listener)
+        if output not in self._refused_schemas:
+            try:
+                return await self._send(replace(request, output=output), listener)
+            except LLMError as error:
+                if error.status not in (400, 422) or not _REFUSES_SCHEMA.search(str(error)):
+                    raise
+        # Not every model can enforce a schema, so it is asked for in words.
+        messages, schema = request.messages, to_json(output.parameters).decode()
+        if schema not in text_of(messages[0]["content"]):
+            messages = [*messages, {"role": "user", "content": f"Reply only with JSON that matches: {schema}"}]
+        reply = await self._send(replace(request, messages=messages, output=None), listener)
+        self._refused_schemas.add(output)
+        return reply
+
+    async def _send(self, request: Request, listener: Listener | None) -> Reply:
         body = self._settings.copy()
         self.encode(request, body, stream=listener is not None)
         try:
             return await self._post(body, listener)
         except LLMError as error:
             error.args = (self._scrub(str(error)),)
-            if output is None or error.status not in (400, 422) or not _REFUSES_SCHEMA.search(str(error)):
-                raise error from None
-        # Not every model can enforce a schema. Agents state it in the prompt too, and check the answer.
-        self._refused_schemas.add(output.name)
-        return await self.complete(request, listener)
+            raise error from None
 
     async def _post(self, body: dict[str, Any], listener: Listener | None) -> Reply:
         assembler = self.assembler(self.origin)
@@ -217,6 +228,6 @@ def _parse_url(base_url: str) -> URL:
 
 def _json_or_text(data: bytes) -> Any:
     try:
-        return from_json(data)
+        return parse_json(data)
     except ValueError:
         return data.decode(errors="replace")

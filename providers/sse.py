@@ -1,5 +1,6 @@
 """Server-sent events whose data is JSON."""
 
+import json
 from typing import Any
 
 from pydantic_core import from_json
@@ -86,9 +87,17 @@ class EventReader:
         return events
 
 
+def parse_json(data: bytes) -> Any:
+    try:
+        return from_json(data)
+    except ValueError:  # a token limit can cut a character in half, which only the standard parser lets pass
+        lenient = json.loads(data.decode(errors="replace"))
+        return from_json(json.dumps(lenient, ensure_ascii=False).encode(errors="replace"))
+
+
 def _decode(payload: bytes, name: bytes) -> Any:
     try:
-        event = from_json(payload)
+        event = parse_json(payload)
     except ValueError as error:
         if name not in (b"", b"message") and not name.startswith((b"content_block", b"message_", b"response.")):
             return {"error": payload.decode(errors="replace")} if name == b"error" else {}

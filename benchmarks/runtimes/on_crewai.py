@@ -33,6 +33,24 @@ async def agent(url, model, store):
     return run
 
 
+async def managed(url, model):
+    llm, tools = LLM(model=f"openai/{model}", base_url=url), [Add()]
+
+    async def run(prompt):
+        return (await build(llm, tools, process="hierarchical", manager_llm=llm).akickoff({"prompt": prompt})).raw
+
+    return run
+
+
+async def batcher(url, model):
+    crew = build(LLM(model=f"openai/{model}", base_url=url), [Add()])
+
+    async def run(prompts):
+        return [output.raw for output in await crew.akickoff_for_each([{"prompt": prompt} for prompt in prompts])]
+
+    return run
+
+
 async def streamer(url, model):
     llm = LLM(model=f"openai/{model}", base_url=url)
 

@@ -4,16 +4,32 @@ import crewrt
 from benchmarks.runtimes import INSTRUCTIONS, add
 
 
-def crew_for(url, model, tools, checkpoint=None):
+def crew_for(url, model, tools, checkpoint=None, managed=False):
     llm = crewrt.LLM(f"openai/{model}", base_url=url)
     adder = crewrt.Agent(role="Adder", goal=INSTRUCTIONS, backstory="Careful.", llm=llm, tools=tools)
     task = crewrt.Task(description="{prompt}", expected_output="The total", agent=adder)
-    return crewrt.Crew(agents=[adder], tasks=[task], checkpoint=checkpoint)
+    process = {"process": "hierarchical", "manager_llm": llm} if managed else {}
+    return crewrt.Crew(agents=[adder], tasks=[task], checkpoint=checkpoint, **process)
 
 
 async def agent(url, model, store):
-    crew = crew_for(url, model, [add], store and crewrt.CheckpointConfig(location=store))
+    return runner(crew_for(url, model, [add], store and crewrt.CheckpointConfig(location=store)))
 
+
+async def managed(url, model):
+    return runner(crew_for(url, model, [add], managed=True))
+
+
+async def batcher(url, model):
+    crew = crew_for(url, model, [add])
+
+    async def run(prompts):
+        return [output.raw for output in await crew.kickoff_for_each([{"prompt": prompt} for prompt in prompts])]
+
+    return run
+
+
+def runner(crew):
     async def run(prompt):
         return (await crew.kickoff(inputs={"prompt": prompt})).raw
 

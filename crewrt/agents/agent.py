@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
+from crewrt.agents.brief import Brief
+from crewrt.agents.fields import Caching, Guarded, ModelChoice, Worker
 from crewrt.agents.loop import AgentRun
 from crewrt.agents.output import AgentOutput
 from crewrt.agents.placeholders import check_inputs, fill
@@ -13,35 +15,68 @@ from crewrt.agents.tools import Tools
 from crewrt.errors import ConfigurationError
 from crewrt.llm.messages import as_messages
 from crewrt.llm.model import LLM, as_llm
-from crewrt.runnable import Runnable, RunnableDefinition
+from crewrt.runnable import Runnable
+
+if TYPE_CHECKING:
+    from crewrt.agents.planning import PlanningConfig
 
 Hooks = Annotated[
     list[Callable[[Any], Any]], BeforeValidator(lambda given: [given] if callable(given) else given or [])
 ]
 
+_NO_SANDBOX = "crewrt does not run code that a model writes. Give the agent a tool that calls a sandbox of yours."
 
-class Agent(RunnableDefinition, Runnable[AgentOutput]):
+
+class Agent(Worker, Guarded, Runnable[AgentOutput]):
     """Give it a `role`, `goal` and `backstory`, or a `name` and `instructions`. One agent serves any number of runs."""
 
     run_kind: ClassVar[str] = "agent"
     first_option: ClassVar[str] = "messages"
     accepted_options: ClassVar[frozenset[str]] = Runnable.accepted_options | {"messages", "response_format"}
+    event_prefix: ClassVar[str] = "AgentExecution"
+    not_honoured: ClassVar[Mapping[str, str | None]] = {
+        **Worker.not_honoured,
+        "allow_code_execution": _NO_SANDBOX,
+        "code_execution_mode": None,
+        "multimodal": None,  # images always reach a model that takes them
+    }
 
     role: str = ""
     goal: str = ""
     backstory: str = ""
     name: str = ""
     instructions: str = ""
-    llm: Any = Field(default=None, repr=False, exclude=True)
+    llm: ModelChoice = None
     """A model's name, an `LLM`, a function or an object. By default the environment decides."""
     tools: Tools = []
+    allow_delegation: bool = False
+    cache: Caching = True
+    """False keeps its tool calls out of any cache."""
+    cache_handler: Caching = None
+
     max_iter: int = Field(default=25, ge=1)
     """Tool rounds before an answer is demanded."""
     max_execution_time: float | None = Field(default=None, gt=0)
+    max_retry_limit: int = Field(default=2, ge=0)
+    """How often a model call is tried again after the LLM's own retries have run out."""
     max_output_retries: int = Field(default=2, ge=0)
     """How often an answer that does not match the requested structure is asked for again."""
+    respect_context_window: bool = True
     response_format: type[BaseModel] | None = None
     """The structure of the answer when the agent is kicked off by itself."""
+
+    use_system_prompt: bool = True
+    system_template: str | None = None
+    prompt_template: str | None = None
+    response_template: str | None = None
+    inject_date: bool = False
+    date_format: str = "%Y-%m-%d"
+
+    planning: bool = False
+    planning_config: Any = None
+    reasoning: bool = False
+    max_reasoning_attempts: int | None = Field(default=None, ge=1)
+
     before_model: Hooks = []
     after_model: Hooks = []
     before_tool: Hooks = []
@@ -51,13 +86,35 @@ class Agent(RunnableDefinition, Runnable[AgentOutput]):
     def _check(self) -> Self:
         if not (self.role or self.name):
             raise ConfigurationError("An Agent needs a role (with a goal and backstory) or a name (with instructions).")
-        if self.llm is not None and not isinstance(self.llm, str):
-            self.model  # noqa: B018 - refuses what can't be a model; a name may still be registered later
+        self.planning_in_use  # noqa: B018 - refuses a config that can't work
         return self
 
     @cached_property
     def model(self) -> LLM:
         return as_llm(self.llm)
+
+    @cached_property
+    def retry_limit(self) -> int:
+        """One who has set only the LLM's `max_retries` gets just that many."""
+        is_overruled = "max_retries" in self.model.model_fields_set and "max_retry_limit" not in self.model_fields_set
+        return 0 if is_overruled else self.max_retry_limit
+
+    @cached_property
+    def planning_in_use(self) -> "PlanningConfig | None":
+        if not (self.planning or self.reasoning or self.planning_config):
+            return None
+        from crewrt.agents.planning import PlanningConfig
+
+        if isinstance(config := self.planning_config or {}, PlanningConfig):
+            return config
+        try:
+            return PlanningConfig(**{"max_attempts": self.max_reasoning_attempts if self.reasoning else 1, **config})
+        except TypeError as error:
+            raise ConfigurationError(f"planning_config takes a PlanningConfig or its fields: {error}") from None
+
+    @cached_property
+    def event_names(self) -> dict[str, Any]:
+        return {**self.source_names("agent"), "agent_id": self.id_text}
 
     @property
     def run_name(self) -> str:
@@ -80,4 +137,17 @@ class Agent(RunnableDefinition, Runnable[AgentOutput]):
         output_model = options.get("response_format", self.response_format)
         if output_model is not None and not (isinstance(output_model, type) and issubclass(output_model, BaseModel)):
             raise ConfigurationError("response_format takes a pydantic model class.")
-        return AgentRun(self, as_messages(options["messages"]), inputs, output_model=output_model)
+        messages, files = as_messages(options["messages"]), options.get("input_files", {})
+        return AgentRun(self, Brief(messages, inputs, output_model=output_model, files=files))
+
+
+class LiteAgent(Agent):
+    """CrewAI's name for an agent that is kicked off by itself. Only its events differ."""
+
+    event_prefix: ClassVar[str] = "LiteAgentExecution"
+
+    max_iter: int = Field(default=15, ge=1, alias="max_iterations")
+
+
+BaseAgent = Agent
+LiteAgentOutput = AgentOutput

@@ -7,14 +7,15 @@ from crewrt.runtime.journal import fingerprint_of
 from crewrt.runtime.scope import active_scope
 
 if TYPE_CHECKING:
-    from crewrt.runtime.step import Step
+    from crewrt.agents.dispatch import ToolUse
 
 
 class ToolContext:
     """Give a tool a parameter of this type, which the model does not see, or call `ToolContext.get()`."""
 
-    def __init__(self, call: "Step[Any]") -> None:
+    def __init__(self, call: "ToolUse") -> None:
         self._call = call
+        call.saw_context = True
         self.run_id = call.run.run_id
         self.context: Any = call.cast.options.get("context")
         """What kickoff was given as `context`."""

@@ -1,5 +1,6 @@
 """A tool call as a step: checks, hooks, approval, the call itself, and the text that goes back to the model."""
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -10,17 +11,22 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from crewrt import events, hooks
+from crewrt.agents.cache import InMemoryToolCache
 from crewrt.agents.context import ToolContext
 from crewrt.agents.signatures import legal_name
 from crewrt.agents.tools import BaseTool
 from crewrt.definition import list_problems
 from crewrt.errors import FatalError, HookAborted, HookError, HumanFeedbackPending
 from crewrt.llm.messages import Message, ToolCall
+from crewrt.llm.window import clip
 from crewrt.runtime.answers import Result
 from crewrt.runtime.effects import Effect
 from crewrt.runtime.journal import fingerprint_of
 from crewrt.runtime.step import describe
 from crewrt.threads import call_user
+
+LONGEST_RESULT = 50_000
+"""How many characters of a result the model is shown."""
 
 
 @dataclass(slots=True)
@@ -38,7 +44,9 @@ class ToolUse(Effect[ToolOutcome]):
     kind = "tool"
     completed_type = "tool_usage_finished"
 
+    saw_context = False
     _refusal: str | None = None
+    _from_cache = False
 
     def __init__(self, call: ToolCall, tools: Mapping[str, BaseTool]) -> None:
         self.call, self.arguments = call, call.arguments
@@ -77,7 +85,10 @@ class ToolUse(Effect[ToolOutcome]):
         if after and not self.shows_drafts():
             self.withheld = True
         self.idempotent = tool.idempotent
-        result = await self.act_once(self.arguments)
+        cache = self._cache = self._cache_in_use()
+        cached = cache.read(self.label, self.arguments) if cache else None
+        self._from_cache = cached is not None
+        result = await self.act_once(self.arguments) if cached is None else cached
         outcome = result if isinstance(result, ToolOutcome) else ToolOutcome(as_text(result))
         if after:
             try:
@@ -92,13 +103,43 @@ class ToolUse(Effect[ToolOutcome]):
         if tool.context_parameter:
             keywords = {**keywords, tool.context_parameter: ToolContext(self)}
         try:
-            return ToolOutcome(as_text(await call_user(tool.function, **keywords)))
-        except (FatalError, HumanFeedbackPending):
-            raise
-        except (Exception, SystemExit) as error:
+            result = await call_user(tool.function, **keywords)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
+                raise
+            if isinstance(error, (FatalError, HumanFeedbackPending, *tool.fatal_errors)):
+                raise
             for fatal in _fatal_errors(error):
                 raise fatal from None
             return ToolOutcome(as_text(describe(error)), is_error=True)
+        outcome = ToolOutcome(as_text(result))
+        # What a tool made of one user's context must not serve another.
+        is_private = self.saw_context and self._cache is not self.run.tool_cache
+        if self._cache and not is_private and (not tool.cache_function or await self._wants_kept(result)):
+            self._cache.add(self.label, self.arguments, outcome.text)
+        return outcome
+
+    async def _wants_kept(self, result: Any) -> Any:
+        assert self.tool.cache_function is not None
+        return await call_user(self.tool.cache_function, dict(self.arguments), result)
+
+    def _cache_in_use(self) -> InMemoryToolCache | None:
+        tool, agent = self.tool, self.cast.agent
+        crews = getattr(self.cast.crew, "cache", None)
+        if not (tool.cache or tool.cache_function or crews or agent.cache_handler or agent.cache is not True):
+            return None
+        choices = (tool.cache, agent.cache_handler, agent.cache, crews)
+        if any(choice is False for choice in choices) or tool.requires_approval:
+            return None
+        if shared := next((choice for choice in choices if isinstance(choice, InMemoryToolCache)), None):
+            return shared
+        if self.run.tool_cache is None:
+            self.run.tool_cache = InMemoryToolCache()
+        return self.run.tool_cache  # type: ignore[no-any-return]
+
+    def shared_rounds(self) -> int:
+        """The tool rounds of a coworker, which count against the agent that delegated."""
+        return len(self.charges) - 1 if self._tool and self._tool.delegates else 0
 
     async def _admit(self, arguments: dict[str, Any]) -> None:
         """Hooks see only valid arguments, and what they leave must be valid too."""
@@ -115,10 +156,9 @@ class ToolUse(Effect[ToolOutcome]):
             arguments = deepcopy(arguments)  # the tool may change them, and the journal's must stay as they were
         try:
             self._keywords = self.tool.validate_arguments(arguments)
-        except ValidationError as error:
-            raise Refused(
-                f"Invalid arguments for {self.label}. {list_problems(error)}. Fix them and call again."
-            ) from None
+        except ValueError as error:
+            problems = list_problems(error) if isinstance(error, ValidationError) else error
+            raise Refused(f"Invalid arguments for {self.label}. {problems}. Fix them and call again.") from None
 
     def _check_limit(self) -> None:
         limit, journal = self.tool.max_usage_count, self.run.journal
@@ -165,9 +205,12 @@ class ToolUse(Effect[ToolOutcome]):
         return context
 
     def message(self, outcome: ToolOutcome) -> Message:
+        text = outcome.text
+        if len(text) > LONGEST_RESULT and self.cast.agent.respect_context_window:
+            text = clip(text, LONGEST_RESULT)
         if outcome.is_error:
-            return {"role": "tool", "tool_call_id": self.call.id, "content": f"Error: {outcome.text}", "is_error": True}
-        return {"role": "tool", "tool_call_id": self.call.id, "content": outcome.text}
+            return {"role": "tool", "tool_call_id": self.call.id, "content": f"Error: {text}", "is_error": True}
+        return {"role": "tool", "tool_call_id": self.call.id, "content": text}
 
     def decode(self, value: Any) -> ToolOutcome:
         return ToolOutcome(**value)
@@ -179,7 +222,7 @@ class ToolUse(Effect[ToolOutcome]):
         if result.is_error:
             self.emit_failed(result.text)
         else:
-            self._emit(events.ToolUsageFinishedEvent, output=result.text)
+            self._emit(events.ToolUsageFinishedEvent, output=result.text, from_cache=self._from_cache)
 
     def emit_failed(self, error: str) -> None:
         self._emit(events.ToolUsageErrorEvent, error=error)
@@ -210,6 +253,12 @@ def _plain(keywords: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if name in given and type(value) in (int, float, bool)}
 
 
+def _is_being_cancelled() -> bool:
+    """Otherwise the tool merely awaited something that someone else had cancelled."""
+    task = asyncio.current_task()
+    return task is None or task.cancelling() > 0
+
+
 def _fatal_errors(error: BaseException) -> Sequence[BaseException]:
     """Those inside a group, from a tool that uses a task group."""
     if isinstance(error, BaseExceptionGroup):
@@ -221,6 +270,14 @@ async def _apply(predicate: Callable[..., Any], keywords: dict[str, Any]) -> Any
     parameters = signature(predicate).parameters
     if any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters.values()):
         return await call_user(predicate, **keywords)
-    if len(parameters) == 1 and not parameters.keys() <= keywords.keys():
+    unknown = [p for name, p in parameters.items() if name not in keywords and p.default is p.empty]
+    if not unknown:
+        return await call_user(predicate, **{name: keywords[name] for name in parameters if name in keywords})
+    # A misspelt argument must not quietly get the whole dict, compare unequal, and let the call through.
+    name, hint = unknown[0].name, str(unknown[0].annotation).lower()
+    if len(unknown) == 1 and (len(name) == 1 or name in _ALL_ARGUMENTS or "dict" in hint or "mapping" in hint):
         return await call_user(predicate, dict(keywords))
-    return await call_user(predicate, **{name: keywords[name] for name in parameters if name in keywords})
+    raise TypeError(f"the tool has no argument {name!r}. Take some of {list(keywords)}, or a dict named `arguments`")
+
+
+_ALL_ARGUMENTS = frozenset({"args", "arguments", "kwargs", "kw", "params", "inputs", "call", "tool_input", "tool_args"})

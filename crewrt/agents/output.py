@@ -1,12 +1,42 @@
 """What an agent returns, and what all outputs have in common."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny
+from pydantic_core import to_json
 
+from crewrt.errors import ConfigurationError
+from crewrt.pricing import cost_of
 from crewrt.usage import UsageMetrics
 
-StopReason = Literal["answer", "tool_answer", "max_iter", "length"]
+StopReason = Literal["answer", "tool_answer", "max_iter", "length", "skipped"]
+
+
+@dataclass(slots=True)
+class ToolResult:
+    name: str
+    arguments: dict[str, Any]
+    result: str
+    """All of it, even if the model was shown only a part."""
+    is_error: bool
+
+
+@dataclass(slots=True)
+class AgentStep:
+    """What a `step_callback` is given: each tool call with its result, and then the final answer."""
+
+    type: Literal["tool", "final"]
+    output: str
+    agent_role: str
+    tool: str | None = None
+    tool_input: dict[str, Any] | None = None
+
+    @property
+    def text(self) -> str:
+        return self.output
+
+    result = text
 
 
 class Output(BaseModel):
@@ -18,6 +48,19 @@ class Output(BaseModel):
     json_dict: dict[str, Any] | None = None
     token_usage: UsageMetrics = Field(default_factory=UsageMetrics)
     run_id: str = ""
+    charges: list[Any] = Field(default_factory=list, exclude=True, repr=False)
+    """Each request's model and usage."""
+
+    @property
+    def cost(self) -> float | None:
+        """In dollars, or None if the price of a model is unknown."""
+        return cost_of(self.charges)
+
+    @property
+    def json(self) -> str:  # type: ignore[override]
+        if self.pydantic is None and self.json_dict is None:
+            raise ConfigurationError("This output is plain text. Set output_json or output_pydantic, or read .raw.")
+        return to_json(self.pydantic or self.json_dict).decode()
 
     @property
     def usage_metrics(self) -> UsageMetrics:
@@ -37,10 +80,26 @@ class Output(BaseModel):
         return str(self.raw if self.pydantic is None and self.json_dict is None else self.pydantic or self.json_dict)
 
 
-class AgentOutput(Output):
-    agent_name: str
-    agent_role: str
-    messages: list[Any]
-    """The conversation without the agent's system prompt. Add a message and pass it to kickoff to go on."""
+class WorkOutput(Output):
+    """The output of one agent's work."""
+
+    messages: list[Any] = Field(default_factory=list, repr=False)
+    tool_results: list[Any] = Field(default_factory=list, repr=False)
+    """A `ToolResult` for each call."""
     stop_reason: StopReason = "answer"
     """`max_iter` means that the answer was forced, and `length` that the token limit cut it short."""
+
+    @property
+    def used_tools(self) -> int:
+        return len(self.tool_results)
+
+    @property
+    def tools_errors(self) -> int:
+        return sum(result.is_error for result in self.tool_results)
+
+
+class AgentOutput(WorkOutput):
+    """Its `messages` lack the agent's system prompt: add one and pass them to kickoff to go on."""
+
+    agent_name: str
+    agent_role: str

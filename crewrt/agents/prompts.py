@@ -1,6 +1,6 @@
 """Our own words to the model. They are part of each step's fingerprint: changing them stops saved runs resuming."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_json
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 ANSWER_NOW = "No more tools can be used. Give your best final answer now, from what you have."
 FIX_STRUCTURE = "That answer does not match the JSON Schema: {problem}. Reply with the corrected JSON and nothing else."
 USE_FEEDBACK = "A person reviewed your answer and said:\n{feedback}\n\nGive the full, revised answer."
+USE_MARKDOWN = "Format the answer in Markdown, with headings, lists and code blocks where they help."
 CONTEXT_DIVIDER = "\n\n----------\n\n"
 
 
@@ -32,13 +33,19 @@ def system_prompt(agent: "Agent", inputs: Mapping[str, Any] | None, output: Sche
     return "\n".join(parts)
 
 
-def task_prompt(description: str, expected_output: str, context: str) -> str:
+def task_prompt(description: str, expected_output: str, notes: Sequence[str], context: str) -> str:
     prompt = description.strip()
     if expected_output:
         prompt += f"\n\nExpected output: {expected_output.strip()}"
+    for note in notes:
+        prompt += f"\n\n{note}"
     if context:
         prompt += f"\n\nUse these results of earlier tasks:\n{context}"
     return prompt
+
+
+def delegated_prompt(request: str, context: str) -> str:
+    return f"{request}\n\nContext from the coworker who asks:\n{context}" if context else request
 
 
 def _ask_for_json(output: Schema) -> str:

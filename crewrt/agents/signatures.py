@@ -79,6 +79,8 @@ def _inspect(function: Callable[..., Any], descriptions: Mapping[str, str]) -> S
             f"The parameters of the tool {source.__name__!r} can't be described to a model. Use plain types or "
             f"pydantic models that are defined at module level. {str(error).splitlines()[0]}"
         ) from None
+    if inspect.isasyncgenfunction(source):
+        raise ConfigurationError(f"The tool {source.__name__!r} yields, but a tool has one result. Return it instead.")
     if any(p.kind is Parameter.POSITIONAL_ONLY for p in parameters):
         raise ConfigurationError(
             f"The tool {source.__name__!r} is called by keyword. Remove the / from its parameters."

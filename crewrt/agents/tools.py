@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Annotated, Any, Self, TypedDict, Unpack, overload
+from inspect import isroutine
+from typing import Annotated, Any, ClassVar, Self, TypedDict, Unpack, overload
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from crewrt.agents.context import ToolContext
+from crewrt.agents.foreign import foreign_fields
 from crewrt.agents.signatures import ALIASED, as_json_schema, context_parameter, legal_name, model_for, signature_of
 from crewrt.definition import Definition
 from crewrt.errors import ConfigurationError
@@ -33,6 +35,14 @@ class BaseTool(Definition):
     requires_approval: bool | Callable[..., Any] = False
     """Or a predicate, which takes either the arguments that it names or one dict of them all."""
     approval_message: str | None = None
+    cache: Any = None
+    """True keeps its results for the length of a run, an `InMemoryToolCache` across runs, and False never."""
+    cache_function: Callable[..., Any] | None = None
+    """`function(arguments, result)` says whether to keep a result. Having one turns caching on."""
+
+    fatal_errors: ClassVar[tuple[type[Exception], ...]] = ()
+    """Exceptions that end the run instead of going back to the model."""
+    delegates: ClassVar[bool] = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A subclass may keep counters or clients on itself; only our own fields change the schema.
@@ -70,7 +80,7 @@ class BaseTool(Definition):
         return context_parameter(self.function)
 
     def validate_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """The keywords to call the function with. Raises pydantic's `ValidationError`."""
+        """The keywords to call the function with. Raises `ValueError`, usually pydantic's."""
         model = self._arguments.__pydantic_validator__.validate_python(arguments)
         keywords: dict[str, Any] = model.__dict__
         if isinstance(self.args_schema, dict):  # the function's own defaults apply
@@ -105,6 +115,8 @@ class ToolOptions(TypedDict, total=False):
     idempotent: bool
     requires_approval: bool | Callable[..., Any]
     approval_message: str
+    cache: Any
+    cache_function: Callable[..., Any]
 
 
 class StructuredTool(BaseTool):
@@ -153,6 +165,8 @@ def as_tool(given: Any) -> BaseTool:
         return given
     if isinstance(given, type):
         raise ConfigurationError(f"tools= got the class {given.__name__}. Pass an instance: {given.__name__}().")
+    if not isroutine(given) and (fields := foreign_fields(given)):
+        return StructuredTool(**fields)
     if not callable(given):
         raise ConfigurationError(f"tools= takes functions and BaseTool objects, but got a {type(given).__name__}.")
     return StructuredTool.from_function(given)

@@ -1,72 +1,158 @@
 """`Crew`: agents and the tasks that they work through."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, ClassVar, Self, Unpack
 from uuid import UUID
 
-from pydantic import InstanceOf, model_validator
+from pydantic import Field, InstanceOf, model_validator
 
-from crewrt import events, state
+from crewrt import state
 from crewrt.agents.agent import Agent
+from crewrt.agents.fields import Caching, Callback, InputFiles, ModelChoice, Worker
 from crewrt.agents.placeholders import check_inputs
-from crewrt.agents.prompts import CONTEXT_DIVIDER
-from crewrt.crews.output import CrewOutput, TaskOutput
-from crewrt.crews.task import Task, TaskRun
+from crewrt.crews.kickoff import CrewRun
+from crewrt.crews.output import CrewOutput
+from crewrt.crews.task import ConditionalTask, PathText, Task
 from crewrt.errors import ConfigurationError
-from crewrt.runnable import LiveOptions, Runnable, RunnableDefinition
-from crewrt.runtime.scope import Cast
-from crewrt.runtime.step import Step
-from crewrt.usage import total_usage
+from crewrt.runnable import LiveOptions, Runnable
 
 
 class Process(StrEnum):
     sequential = "sequential"
+    hierarchical = "hierarchical"
 
 
-class Crew(RunnableDefinition, Runnable[CrewOutput]):
+class Crew(Worker, Runnable[CrewOutput]):
     """A run never changes it, so one crew serves any number of concurrent kickoffs."""
 
     run_kind: ClassVar[str] = "crew"
+    not_honoured: ClassVar[Mapping[str, str | None]] = {
+        **Worker.not_honoured,
+        "share_crew": "crewrt sends nothing home.",
+        "tracing": "crewrt sends nothing home. Subscribe to its events instead.",
+        "full_output": None,  # the output always has each task's
+    }
 
     name: str = "crew"
     agents: list[InstanceOf[Agent]] = []
     tasks: list[InstanceOf[Task]] = []
     process: Process = Process.sequential
+    manager_llm: ModelChoice = None
+    manager_agent: InstanceOf[Agent] | None = None
+    max_delegation_depth: int = Field(default=3, ge=1)
+    planning: bool = False
+    planning_llm: ModelChoice = None
+    cache: Caching = None
+    """True keeps tool results for the length of a run; an `InMemoryToolCache` keeps them across runs."""
+    input_files: InputFiles = {}
+    output_log_file: bool | PathText = False
+    task_execution_output_json_files: list[PathText] = []
+    """A file for the record of each task, in order."""
+    task_callback: Callback = None
+    before_kickoff_callbacks: list[Callable[..., Any]] = Field(default=[], repr=False)
+    after_kickoff_callbacks: list[Callable[..., Any]] = Field(default=[], repr=False)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.process is Process.hierarchical:
+            if self.manager_llm is None and self.manager_agent is None:
+                raise ConfigurationError("A hierarchical crew needs a manager_llm or a manager_agent.")
+            if self.manager_agent in self.agents:
+                raise ConfigurationError("The manager_agent is also in agents. Take it out of that list.")
+            if self.manager_agent and self.manager_agent.tools:
+                raise ConfigurationError("The manager_agent works through coworkers. Move its tools to one of them.")
         self._check_tasks()
         return self
 
     def _check_tasks(self) -> None:
-        earlier: set[Task] = set()
+        finished: set[Task] = set()
+        overlapping: set[Task] = set()
         for task in self.tasks:
-            if task.agent is None:
+            if not task.async_execution:
+                finished |= overlapping
+                overlapping.clear()
+            if task.agent is None and self.process is Process.sequential:
                 raise ConfigurationError(f"Task {task.title!r} has no agent. Give it one: Task(..., agent=...).")
+            if isinstance(task, ConditionalTask) and (task.async_execution or not finished):
+                raise ConfigurationError(
+                    f"The conditional task {task.title!r} looks at the task before it, so it can be neither the first "
+                    "nor async."
+                )
             for source in task.context or ():
-                if source not in earlier:
+                if source in overlapping:
+                    raise ConfigurationError(
+                        f"The async task {task.title!r} has {source.title!r} in its context, which runs at the same "
+                        "time. Put a task that is not async between them, or make one of them not async."
+                    )
+                if source not in finished:
                     raise ConfigurationError(
                         f"Task {task.title!r} has {source.title!r} in its context, which does not come before it "
                         "in this crew's tasks. Move it up, or take it out of the context."
                     )
-            earlier.add(task)
+            (overlapping if task.async_execution else finished).add(task)
+        if len(overlapping) > 1:
+            raise ConfigurationError(
+                "A crew may end with at most one async task, as it has one answer. Add a last task that joins them."
+            )
+
+    @cached_property
+    def manager(self) -> Agent:
+        return self.manager_agent or Agent(
+            role="Crew Manager",
+            goal="Have each task done by the coworker best suited to it, check the work, and give the final answer.",
+            backstory="You lead a team of specialists. You delegate the work instead of doing it yourself.",
+            llm=self.manager_llm,
+        )
+
+    @property
+    def team(self) -> list[Agent]:
+        """The agents that can be delegated to."""
+        return self.agents or list(dict.fromkeys(task.agent for task in self.tasks if task.agent))
+
+    def performer(self, task: Task) -> Agent:
+        return task.agent if task.agent and self.process is Process.sequential else self.manager
+
+    @cached_property
+    def event_names(self) -> dict[str, Any]:
+        return self.source_names("crew")
 
     @property
     def run_name(self) -> str:
         return self.name
 
-    def plan_run(self, options: Mapping[str, Any]) -> "CrewRun":
+    @property
+    def usage_metrics(self) -> Any:
+        raise ConfigurationError("One Crew serves many runs, so usage is on what kickoff returns: output.token_usage.")
+
+    def plan_run(self, options: Mapping[str, Any]) -> CrewRun:
         if not self.tasks:
             raise ConfigurationError(f"Crew {self.name!r} has no tasks. Give it some: Crew(..., tasks=[...]).")
         self._check_tasks()
-        workers = dict.fromkeys(task.agent for task in self.tasks if task.agent)
         inputs = options.get("inputs")
-        owners: list[Task | Agent] = [*self.tasks, *workers]
-        check_inputs([template for owner in owners for template in owner.templates()], inputs)
-        for agent in workers:  # a key that the last task lacks should not cost the work of the first
+        if not self.before_kickoff_callbacks:  # they may add inputs, so the run checks after them
+            self.check_inputs(inputs)
+        for agent in self._workers():  # a key that the last task lacks should not cost the work of the first
             agent.model.check()
-        return CrewRun(self, None if inputs is None else dict(inputs))
+        files = {**self.input_files, **options.get("input_files", {})}
+        return CrewRun(self, None if inputs is None else dict(inputs), files)
+
+    def check_inputs(self, inputs: Mapping[str, Any] | None) -> None:
+        owners: list[Task | Agent] = [*self.tasks, *self._workers()]
+        check_inputs([template for owner in owners for template in owner.templates()], inputs)
+        for template in [*self.task_execution_output_json_files, *(task.output_file for task in self.tasks)]:
+            if template:
+                from crewrt.crews.records import output_path
+
+                output_path(template, inputs)
+
+    def _workers(self) -> Mapping[Agent, None]:
+        """All who may be called on."""
+        performers = [self.performer(task) for task in self.tasks]
+        if self.process is Process.hierarchical or any(agent.allow_delegation for agent in performers):
+            performers += [*self.team, *(task.agent for task in self.tasks if task.agent)]
+        return dict.fromkeys(performers)
 
     async def replay(
         self,
@@ -83,7 +169,8 @@ class Crew(RunnableDefinition, Runnable[CrewOutput]):
         checkpoint, index = self._saved_in(), self._index_of(task)
         earlier = await state.RuntimeState.load(checkpoint, run_id or await self._only_run(checkpoint))
         path = f"{self.run_kind}/task:{index}"
-        fork = earlier.fork(path if path in earlier.steps else None, inputs=inputs)
+        starts = [step for step in (f"{self.run_kind}/condition:{index}", path) if step in earlier.steps]
+        fork = earlier.fork(starts[0] if starts else None, inputs=inputs)
         await fork.restore(checkpoint)
         return await self.resume(fork.run_id, **options)
 
@@ -105,49 +192,3 @@ class Crew(RunnableDefinition, Runnable[CrewOutput]):
                 "Say which to replay: replay(task, run_id=output.run_id)."
             )
         return ids[0]
-
-
-class CrewRun(Step[CrewOutput]):
-    kind = "crew"
-    completed_type = "crew_kickoff_completed"
-
-    def __init__(self, crew: Crew, inputs: dict[str, Any] | None) -> None:
-        self.crew, self.inputs, self.label = crew, inputs, crew.name
-        self.task_outputs: dict[Task, TaskOutput | None] = dict.fromkeys(crew.tasks)
-        if crew.verbose:
-            self.verbose = True
-
-    def enter(self) -> None:
-        self.cast = Cast(self.crew, None, None, {}, self.cast.options)
-
-    async def execute(self) -> CrewOutput:
-        outputs: list[TaskOutput] = []
-        for index, task in enumerate(self.crew.tasks):
-            assert task.agent is not None
-            step = TaskRun(task, index, task.agent, self.inputs, self._context_for(task, outputs))
-            output = self.task_outputs[task] = await step.perform(self, f"task:{index}")
-            outputs.append(output)
-        last = next((output for output in reversed(outputs) if output.raw), outputs[-1])
-        return CrewOutput(
-            raw=last.raw,
-            pydantic=last.pydantic,
-            json_dict=last.json_dict,
-            token_usage=total_usage(self.charges),
-            run_id=self.run.run_id,
-            tasks_output=outputs,
-        )
-
-    def _context_for(self, task: Task, earlier: list[TaskOutput]) -> str:
-        is_chosen = "context" in task.model_fields_set
-        sources = [self.task_outputs[source] for source in task.context or ()] if is_chosen else earlier
-        return CONTEXT_DIVIDER.join([output.raw for output in sources if output and output.raw])
-
-    def emit_started(self) -> None:
-        self.emit(events.CrewKickoffStartedEvent, crew_name=self.label, inputs=self.inputs)
-
-    def emit_completed(self, result: CrewOutput) -> None:
-        tokens = result.token_usage.total_tokens
-        self.emit(events.CrewKickoffCompletedEvent, crew_name=self.label, output=result, total_tokens=tokens)
-
-    def emit_failed(self, error: str) -> None:
-        self.emit(events.CrewKickoffFailedEvent, crew_name=self.label, error=error)

@@ -1,26 +1,24 @@
-"""`Task`: one piece of work, and the step that performs it."""
+"""`Task`: one piece of work."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+import os
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, InstanceOf, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, model_validator
 
-from crewrt import events
-from crewrt.agents import prompts
 from crewrt.agents.agent import Agent
-from crewrt.agents.loop import AgentRun
-from crewrt.agents.output import AgentOutput
-from crewrt.agents.placeholders import fill
+from crewrt.agents.fields import Callback, Guarded
 from crewrt.agents.tools import Tools
 from crewrt.console import shorten
 from crewrt.crews.output import TaskOutput
-from crewrt.definition import Identified
 from crewrt.errors import ConfigurationError
-from crewrt.runtime.scope import Cast, active_scope
-from crewrt.runtime.step import Step
+from crewrt.runtime.scope import active_scope
+
+PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
 
 
-class Task(Identified):
+class Task(Guarded):
     description: str = Field(min_length=1)
     expected_output: str = ""
     name: str | None = None
@@ -29,15 +27,33 @@ class Task(Identified):
     """They replace the agent's tools for this task."""
     context: "list[InstanceOf[Task]] | None" = Field(default=None, repr=False)
     """The tasks whose results it is given. Left out, that is all earlier tasks; `[]` or None is none."""
-    output_pydantic: type[BaseModel] | None = None
+    async_execution: bool = False
+    """It overlaps with the async tasks next to it."""
+    markdown: bool = False
+    allow_crewai_trigger_context: bool | None = None
+    """Whether it is shown the input `crewai_trigger_payload`. By default only the first task is."""
+
+    output_pydantic: type[BaseModel] | None = Field(default=None, alias="response_model")
     output_json: type[BaseModel] | None = None
+    output_converter: Callback = None
+    converter_cls: type[Any] | None = None
+    output_file: PathText | None = None
+    create_directory: bool = True
+
     human_input: bool = False
     """A person reviews each answer until they accept one."""
+    callback: Callback = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.output_pydantic and self.output_json:
             raise ConfigurationError(f"Task {self.title!r} has both output_pydantic and output_json. Keep one.")
+        if self.converter_cls and not (self.output_pydantic or self.output_json):
+            raise ConfigurationError(f"Task {self.title!r} has a converter_cls, so it needs an output_pydantic.")
+        if self.output_file:
+            from crewrt.crews.records import check_output_template
+
+            check_output_template(self.output_file)
         return self
 
     @property
@@ -56,68 +72,17 @@ class Task(Identified):
             "Read it from what kickoff returned: output.tasks_output."
         )
 
+    @cached_property
+    def event_names(self) -> dict[str, Any]:
+        return {**self.source_names("task"), "task_id": self.id_text}
+
     def templates(self) -> Iterator[tuple[str, str]]:
-        for text in (self.description, self.expected_output):
+        for text in (self.description, self.expected_output, self.output_file or ""):
             if "{" in text:
                 yield f"task {self.name or self.description[:60]!r}", text
 
 
-class TaskRun(Step[TaskOutput]):
-    kind = "task"
-    completed_type = "task_completed"
+class ConditionalTask(Task):
+    """Skipped unless `condition` accepts the output of the task just before it."""
 
-    def __init__(self, task: Task, index: int, agent: Agent, inputs: Mapping[str, Any] | None, context: str) -> None:
-        self.task, self.index, self.agent, self.inputs, self.context = task, index, agent, inputs, context
-        self.label = task.name or ""
-        self.description = fill(task.description, inputs)
-
-    def enter(self) -> None:
-        names = {"task_id": self.task.id_text, "task_name": self.label or self.description, "task_index": self.index}
-        names |= {"agent_id": self.agent.id_text, "agent_role": self.agent.role_for(self.inputs)}
-        self.cast = Cast(self.cast.crew, self.task, None, names, self.cast.options)
-
-    async def execute(self) -> TaskOutput:
-        task = self.task
-        expected = fill(task.expected_output, self.inputs)
-        work = AgentRun(
-            self.agent,
-            [{"role": "user", "content": prompts.task_prompt(self.description, expected, self.context)}],
-            self.inputs,
-            tools=task.tools,
-            output_model=task.output_pydantic or task.output_json,
-            reviews=[_ask_for_feedback] if task.human_input else (),
-        )
-        answer = await work.perform(self, "agent")
-        as_json = answer.pydantic if task.output_json else None
-        return TaskOutput(
-            raw=answer.raw,
-            pydantic=None if as_json else answer.pydantic,
-            json_dict=as_json.model_dump(mode="json") if as_json else None,
-            output_format="json" if task.output_json else "pydantic" if task.output_pydantic else "raw",
-            token_usage=answer.token_usage,
-            run_id=answer.run_id,
-            description=self.description,
-            name=self.label or self.description,
-            expected_output=expected,
-            agent=answer.agent_role,
-            messages=work.conversation.messages,
-            stop_reason=answer.stop_reason,
-        )
-
-    def emit_started(self) -> None:
-        self.emit(events.TaskStartedEvent, task=self.task, context=self.context)
-
-    def emit_completed(self, result: TaskOutput) -> None:
-        self.emit(events.TaskCompletedEvent, task=self.task, output=result)
-
-    def emit_failed(self, error: str) -> None:
-        self.emit(events.TaskFailedEvent, task=self.task, error=error)
-
-
-async def _ask_for_feedback(work: AgentRun, answer: AgentOutput) -> str | None:
-    from crewrt.runtime.questions import Question
-
-    message = "Give feedback on this output, or nothing to accept it."
-    question = Question("feedback", message, about=answer.raw, output=answer.raw)
-    feedback = (await question.perform(work, f"feedback:{work.turns - 1}"))["answer"]
-    return prompts.USE_FEEDBACK.format(feedback=feedback) if feedback else None
+    condition: Callable[[TaskOutput], Any] = Field(repr=False)

@@ -29,6 +29,10 @@ class BaseEvent(BaseModel):
     task_index: int | None = None
     agent_id: str | None = None
     agent_role: str | None = None
+    source_type: str | None = None
+    """`agent`, `task` or `crew`: the innermost one at work, whose fingerprint follows."""
+    source_fingerprint: str | None = None
+    fingerprint_metadata: dict[str, Any] | None = None
 
     @property
     def timestamp(self) -> datetime:

@@ -69,6 +69,32 @@ class AgentExecutionErrorEvent(StepFailedEvent):
     task: Any = LIVE
 
 
+class LiteAgentExecutionStartedEvent(AgentExecutionStartedEvent):
+    type: str = "lite_agent_execution_started"
+
+
+class LiteAgentExecutionCompletedEvent(AgentExecutionCompletedEvent):
+    type: str = "lite_agent_execution_completed"
+
+
+class LiteAgentExecutionErrorEvent(AgentExecutionErrorEvent):
+    type: str = "lite_agent_execution_error"
+
+
+class LLMGuardrailStartedEvent(StepStartedEvent):
+    type: str = "llm_guardrail_started"
+    guardrail: str
+    retry_count: int
+
+
+class LLMGuardrailCompletedEvent(StepCompletedEvent):
+    type: str = "llm_guardrail_completed"
+    success: bool
+    retry_count: int
+    result: str | None = None
+    error: str | None = None
+
+
 class LLMCallStartedEvent(StepStartedEvent):
     type: str = "llm_call_started"
     model: str
@@ -142,6 +168,7 @@ class ToolUsageFinishedEvent(StepCompletedEvent):
     tool_args: dict[str, Any]
     call_id: str
     output: str
+    from_cache: bool = False
 
 
 class ToolUsageErrorEvent(StepFailedEvent):

@@ -4,14 +4,17 @@ import asyncio
 import random
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from crewrt import events, hooks
-from crewrt.errors import HookAborted, LLMCallBlockedError, LLMError
-from crewrt.llm.messages import Conversation, Message, Reply, Request, Schema, new_call_id, text_of
+from crewrt.errors import ContextWindowError, CrewrtError, HookAborted, LLMCallBlockedError, LLMError
+from crewrt.llm.limits import Account
+from crewrt.llm.messages import Conversation, Message, Reply, Request, Schema, new_call_id
+from crewrt.llm.window import CHARACTERS_A_TOKEN, fit, size_of
 from crewrt.runtime.journal import fingerprint_of
-from crewrt.runtime.scope import TextKind
-from crewrt.runtime.step import Step
+from crewrt.runtime.scope import Scope, TextKind
+from crewrt.runtime.step import Step, describe
 from crewrt.usage import UsageMetrics, total_usage
 
 if TYPE_CHECKING:
@@ -19,7 +22,18 @@ if TYPE_CHECKING:
 
 LONGEST_WAIT = 120.0
 """A server that asks for a longer wait than this, in seconds, is not retried."""
-CHARACTERS_A_TOKEN = 4
+COMPACTIONS = 5
+"""How many times a request that overflows the context window is halved."""
+
+
+@dataclass(slots=True)
+class CallPolicy:
+    """How an agent wants its calls handled, and what they have learned."""
+
+    retry_limit: int = 0
+    compacts: bool = False
+    room: int | None = None
+    """The characters that are known to be safe after an overflow."""
 
 
 class ModelCall(Step[Reply]):
@@ -30,6 +44,8 @@ class ModelCall(Step[Reply]):
     tool_choice: str | None = None
     output: Schema | None = None
     streamed = False
+    aside = False
+    """Its text is no part of the answer, so it is not streamed."""
     iteration = 0
     usage: UsageMetrics | None = None
     """What the provider has reported of the attempt in progress."""
@@ -38,9 +54,16 @@ class ModelCall(Step[Reply]):
     _received: list[str] | None = None
     _live = False
 
-    def __init__(self, llm: "LLM", conversation: Conversation, tools: Sequence[Schema] = ()) -> None:
+    def __init__(
+        self, llm: "LLM", conversation: Conversation, tools: Sequence[Schema] = (), policy: CallPolicy | None = None
+    ) -> None:
+        self.policy = policy or CallPolicy()
         self.llm, self.label = llm, llm.model
         self.conversation, self.tools = conversation, tools
+
+    def enter(self) -> None:
+        if self.aside:
+            self.withheld = True
 
     @property
     def source(self) -> object:
@@ -61,8 +84,13 @@ class ModelCall(Step[Reply]):
             self.messages = (await self._consult(hooks.before_llm_call, before, None)).messages
 
     async def execute(self) -> Reply:
-        self._live = not (self.withheld or self._after) or self.shows_drafts()
-        reply = await self._attempt_until_answered()
+        self._live = not self.withheld and (not self._after or self.shows_drafts())
+        accounts = self._admit() if self.run.has_budget else ()
+        try:
+            reply = await self._attempt_until_answered()
+        finally:
+            for account in accounts:
+                account.in_flight -= 1
         self.charge([(self.label, reply.usage if reply.usage.successful_requests else self._estimate(reply))])
         if len(reply.tool_calls) > 1:
             _make_ids_unique(reply)
@@ -85,27 +113,75 @@ class ModelCall(Step[Reply]):
         return bool(self.readers) or self.streamed or self.llm.stream
 
     async def _attempt_until_answered(self) -> Reply:
-        request = Request(self.messages, self.tools, self.tool_choice, self.output)
+        llm, policy = self.llm, self.policy
         listener = self if self._has_listeners() else None
-        for reader in self.readers:
-            await reader.room()
-        attempt = 0
+        failures = overflows = 0
         while True:
+            for reader in self.readers:
+                await reader.room()
+            await self._wait_for_rate_limits()
+            request = Request(self._fitted(), self.tools, self.tool_choice, self.output)
             try:
-                return await self.llm.provider.complete(request, listener)
+                return await llm.provider.complete(request, listener)
             except asyncio.CancelledError:
                 self._charge_unfinished()
                 raise
-            except LLMError as error:
-                self._charge_unfinished()
-                delay = retry_delay(attempt, error.retry_after)
-                if not error.retryable or attempt >= self.llm.max_retries or delay > LONGEST_WAIT:
+            except ContextWindowError:
+                size = size_of(request.messages)
+                if not policy.compacts or overflows == COMPACTIONS or size_of(fit(self.messages, size // 2)) >= size:
                     raise
-                attempt += 1
-                self._take_back()
-                if self.observed():
-                    self._emit(events.LLMCallRetryEvent, attempt=attempt, delay=delay, error=str(error))
+                overflows += 1
+                policy.room, delay, reason = size // 2, 0.0, "The request was too long, so it is being shortened."
+            except Exception as error:
+                self._charge_unfinished()
+                delay, reason = self._delay_after(error, failures), describe(error)
+                failures += 1
+            self._take_back()
+            if self.observed():
+                self._emit(events.LLMCallRetryEvent, attempt=failures + overflows, delay=delay, error=reason)
             await asyncio.sleep(delay)
+
+    def _delay_after(self, error: Exception, failures: int) -> float:
+        """Raises the error if the call is not to be tried again."""
+        tries, rounds = self.llm.max_retries + 1, self.policy.retry_limit + 1
+        if not isinstance(error, CrewrtError):  # from a user's own model, so we can't tell whether it will pass
+            if failures + 1 >= rounds:
+                raise error
+            return 0.0
+        if not (isinstance(error, LLMError) and error.retryable) or failures + 1 >= tries * rounds:
+            raise error
+        if (delay := retry_delay(failures % tries, error.retry_after)) > LONGEST_WAIT:
+            raise error
+        return delay
+
+    async def _wait_for_rate_limits(self) -> None:
+        for owner in (self.cast.agent, self.cast.crew):
+            if owner is not None and owner.limiter is not None:
+                await owner.limiter.acquire()
+
+    def _fitted(self) -> list[Message]:
+        room, window = self.policy.room, self.llm.context_window
+        if window and self.policy.compacts:
+            # Text varies in how it packs into tokens, so a tenth of the window is left free.
+            tokens = window * 0.9 - (self.llm.max_tokens or window / 4)
+            declared = int(tokens * CHARACTERS_A_TOKEN) - size_of((), self.tools)
+            room = min(room or declared, declared)
+        return self.messages if room is None else fit(self.messages, room)
+
+    def _admit(self) -> list[Account]:
+        """Check each budget above this call, and count the call as in flight."""
+        accounts: list[Account] = []
+        for scope in self.lineage():
+            if scope.budget or (isinstance(scope, Step) and "budget" in scope.options):
+                if scope.accounts is None:
+                    budgets = (scope.budget, getattr(scope, "options", {}).get("budget"))
+                    scope.accounts = [Account(budget, scope.charges) for budget in budgets if budget]
+                accounts += scope.accounts
+        for account in accounts:
+            account.admit(self.label)
+        for account in accounts:
+            account.in_flight += 1
+        return accounts
 
     async def _review(self, reply: Reply) -> None:
         try:
@@ -147,9 +223,7 @@ class ModelCall(Step[Reply]):
             self.charge([(self.label, usage.model_copy(update={"successful_requests": 0}))])
 
     def _estimate(self, reply: Reply) -> UsageMetrics:
-        sent = sum(
-            len(text_of(message["content"])) + len(str(message.get("tool_calls", ""))) for message in self.messages
-        )
+        sent = size_of(self.messages)
         written = len(reply.text) + len(reply.reasoning) + sum(len(str(call.arguments)) for call in reply.tool_calls)
         prompt, completion = -(-sent // CHARACTERS_A_TOKEN), -(-written // CHARACTERS_A_TOKEN)
         return UsageMetrics(
@@ -188,6 +262,13 @@ class ModelCall(Step[Reply]):
 
     def _emit(self, cls: "type[events.BaseEvent]", **fields: Any) -> None:
         self.emit(cls, model=self.label, call_id=self.call_id, **fields)
+
+
+async def ask_aside(parent: Scope, key: str, llm: "LLM", messages: list[Message], output: Schema | None = None) -> str:
+    """A call for the runtime's own use, such as a plan or a verdict."""
+    call = ModelCall(llm, Conversation(messages))
+    call.output, call.aside = output, True
+    return (await call.perform(parent, key)).text
 
 
 def retry_delay(attempt: int, retry_after: float | None) -> float:

@@ -41,6 +41,9 @@ class LLM(Definition):
     response_format: type[BaseModel] | dict[str, Any] | None = None
     stream: bool = False
     """Stream from the provider even when the run is not streamed, so that chunk events fire."""
+    context_window: int | None = Field(default=None, alias="context_window_size", gt=0)
+    """In tokens. When it is given, agents fit each request to it before sending."""
+    vision: bool | None = None
     timeout: float | None = Field(default=600, gt=0)
     """The longest silence from the server, in seconds."""
     max_retries: int = Field(default=2, ge=0)
@@ -67,6 +70,9 @@ class LLM(Definition):
             return as_llm(registry.registered[self.model]).provider
         vendor, name = self.route()
         return resolve_name(vendor.provider)(self, vendor, name)  # type: ignore[no-any-return]
+
+    def takes_images(self) -> bool:
+        return self.route()[0].name not in ("local", "deepseek", "cerebras") if self.vision is None else self.vision
 
     def check(self) -> None:
         """Raise now if the key or the address is missing or malformed."""
@@ -113,6 +119,13 @@ class CustomLLM(LLM):
 
     def route(self) -> tuple[registry.Vendor, str]:
         return registry.Vendor("custom", "crewrt.providers.custom:CustomModel"), self.model
+
+
+class BaseLLM:
+    """An optional base for a model of your own: add `call(messages, ...)` or `acall`."""
+
+    def __init__(self, model: str = "custom", temperature: float | None = None, **settings: Any) -> None:
+        vars(self).update(settings, model=model, temperature=temperature)
 
 
 def as_llm(given: Any) -> LLM:

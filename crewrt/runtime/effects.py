@@ -3,9 +3,10 @@
 import asyncio
 from abc import abstractmethod
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, TypeVar
 
-from crewrt.runtime.journal import as_stored, fingerprint_of
+from crewrt.runtime.journal import as_stored, describe_value, fingerprint_of
 from crewrt.runtime.run import outcome, start
 from crewrt.runtime.scope import current_scope
 from crewrt.runtime.step import Step
@@ -61,11 +62,15 @@ class UserStep(Effect[Any]):
 
     def __init__(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], idempotent: bool) -> None:
         self.label, self.idempotent = name, idempotent
-        self.known_fingerprint = fingerprint_of(name, args)
+        self.known_fingerprint = fingerprint_of(name, describe_value(args, strict=True))
         self._function, self._args = function, args
 
     async def act(self) -> Any:
-        return await call_user(self._function, *self._args)
+        try:
+            return await call_user(self._function, *self._args)
+        except Exception:
+            self.record("pause")  # the caller has seen it fail, so its outcome is not unknown
+            raise
 
     async def execute(self) -> Any:
         result = await self.act_once(None)
@@ -74,4 +79,5 @@ class UserStep(Effect[Any]):
 
 async def step(name: str, function: Callable[..., Any], /, *args: Any, idempotent: bool = False) -> Any:
     """Call `function(*args)` as a step of the current run, so that a resume returns its result without calling it."""
-    return await outcome(start(UserStep(name, function, args, idempotent), current_scope(), name))
+    result = await outcome(start(UserStep(name, function, args, idempotent), current_scope(), name))
+    return deepcopy(result) if isinstance(result, list | dict | set) else result  # the journal keeps the original

@@ -1,14 +1,16 @@
 """The journal: what a run has done so far, by step path."""
 
 from collections import defaultdict
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from hashlib import blake2b
 from typing import Any, Literal, NotRequired, Protocol, TypedDict
 
+from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
-from crewrt.errors import CheckpointError
+from crewrt.errors import CheckpointError, ConfigurationError
 
 Status = Literal["running", "paused", "completed", "failed", "cancelled", "interrupted"]
 
@@ -66,7 +68,8 @@ class Journal:
         for record in records:
             self._apply(record)
         siblings = defaultdict(list)
-        for path, record in reversed(self.latest.items()):
+        # Finished ones are handed out first: code that retried a failure then gets the success straight away.
+        for path, record in sorted(self.latest.items(), key=lambda entry: entry[1]["op"] != "done")[::-1]:
             parent, _, key = path.rpartition("/")
             siblings[parent, key.rpartition(":")[0], record.get("fingerprint")].append(key)
         self._siblings = dict(siblings)
@@ -151,5 +154,27 @@ def as_stored(value: Any, what: str) -> Any:
 
 
 def fingerprint_of(*parts: Any) -> str:
-    data = to_json(parts, fallback=lambda value: type(value).__name__, bytes_mode="hex")
-    return blake2b(data, digest_size=12).hexdigest()
+    """A digest of JSON data."""
+    return blake2b(to_json(parts, fallback=str), digest_size=12).hexdigest()
+
+
+def describe_value(value: Any, *, strict: bool = False) -> Any:
+    """JSON data that is the same for equal values in any process. It never consumes an iterator or reads a file."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, BaseModel) or (is_dataclass(value) and not isinstance(value, type)):
+        names = type(value).model_fields if isinstance(value, BaseModel) else [field.name for field in fields(value)]
+        value = {name: getattr(value, name) for name in names}
+    if isinstance(value, Mapping):
+        return {str(key): describe_value(item, strict=strict) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [describe_value(item, strict=strict) for item in value]
+        return items if isinstance(value, list | tuple) else sorted(items, key=repr)
+    if " at 0x" not in (text := repr(value)):
+        return text
+    if strict:
+        raise ConfigurationError(
+            f"A {type(value).__name__} can't be told from another on resume, so it can't be an argument of a step. "
+            "Pass plain data, such as its id, and let the function reach the object by itself."
+        )
+    return type(value).__name__

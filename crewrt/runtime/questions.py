@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -117,24 +118,38 @@ async def ask_on_console(request: HumanRequest) -> Any:
         return None
     async with loop_resources().get(ask_on_console, asyncio.Lock):
         try:
-            return await in_thread(_converse, request)
+            return await _converse(request)
         except EOFError:
             return None
 
 
-def _converse(request: HumanRequest) -> Any:
-    def read(prompt: str) -> str:
-        console.write(prompt, sys.stderr)
-        return input().strip()
-
+async def _converse(request: HumanRequest) -> Any:
     arguments = None if request.arguments is None else json.dumps(request.arguments, ensure_ascii=False)
     call = arguments and f"{request.tool_name}: {arguments}"
     console.write("\n" + "".join(f"{part}\n" for part in (request.output, request.message, call) if part), sys.stderr)
     match request.kind:
         case "approval":
-            reply = read("Approve? [y = yes; anything else denies, and is the reason] ")
+            reply = await _read_line("Approve? [y = yes; anything else denies, and is the reason] ")
             return reply.lower() in ("y", "yes") or Deny("" if reply.lower() in ("n", "no") else reply)
         case "unknown_outcome":
-            reply = read("Type 'rerun' to run it again, or the result if it did happen, or nothing to decide later: ")
+            reply = await _read_line(
+                "Type 'rerun' to run it again, or the result if it did happen, or nothing to decide later: "
+            )
             return Rerun() if reply.lower() == "rerun" else Result(reply) if reply else None
-    return read("> ")
+    return await _read_line("> ")
+
+
+async def _read_line(prompt: str) -> str:
+    console.write(prompt, sys.stderr)
+    if sys.platform == "win32":
+        return (await in_thread(input)).strip()
+    # A thread that waits in input() outlives a cancelled prompt, and takes the next one's answer.
+    loop, terminal, typed = asyncio.get_running_loop(), sys.stdin.fileno(), asyncio.Event()
+    loop.add_reader(terminal, typed.set)
+    try:
+        await typed.wait()
+    finally:
+        loop.remove_reader(terminal)
+    if not (line := os.read(terminal, 65536)):
+        raise EOFError
+    return line.decode(sys.stdin.encoding, "replace").strip()

@@ -30,6 +30,8 @@ class Run:
 
     task: "asyncio.Task[Any]"
     journal: Journal
+    tool_cache: Any = None
+    has_budget = False
 
     def __init__(self, run_id: str, name: str, opening: Opening[Any]) -> None:
         self.run_id = run_id
@@ -107,7 +109,7 @@ class Guest:
 
     def __init__(self, host: Scope, step: Step[Any]) -> None:
         self.run_id = host.run.run_id
-        key = host.next_key(step.kind, step.known_fingerprint)
+        key = host.next_key(f"inner.{step.kind}", step.known_fingerprint)
         self.task = asyncio.create_task(self._perform(host, step, key), name=f"crewrt step {host.path_of(key)}")
         self._siblings = host.guests = host.guests or set()
         self._siblings.add(self.task)

@@ -77,6 +77,9 @@ class Scope:
     withheld = False
     """Text produced here may yet be changed or rejected, so it is not streamed."""
     verbose = False
+    budget: Any = None
+    accounts: Any = None
+    """Spending against its budgets, once a model is called below it."""
     is_open = True
     guests: "set[asyncio.Task[Any]] | None" = None
     """Kickoffs and steps that user code started from here, and that are still going."""

@@ -140,6 +140,8 @@ class Step(Scope, ABC, Generic[T]):
             self.observers += (Progress(),)
         elif parent.verbose:
             self.verbose = True
+        if self.budget or "budget" in self.options:
+            self.run.has_budget = True
         if self.own_reader is not None:
             self.observers += (self.own_reader,)
             self.readers += (self.own_reader,)

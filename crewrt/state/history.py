@@ -158,6 +158,7 @@ class RuntimeState:
                 "state.steps and `crewrt runs show` list them."
             )
         earlier = {path for path in paths[: inside[-1]] if not is_within(path, top)}
+        earlier |= {ancestor for path in earlier for ancestor in _ancestors(path)}
         return set(paths) - earlier - set(_ancestors(top)) - {""}
 
 

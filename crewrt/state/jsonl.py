@@ -1,9 +1,11 @@
 """Runs as readable files in a folder: one file a run, one JSON object a line."""
 
+import asyncio
 import os
 import re
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
@@ -42,9 +44,12 @@ class JsonStore(LocalStore):
 
     async def _open(self) -> None:
         await in_thread(make_private_folder, self.path)
+        self._thread = ThreadPoolExecutor(1, "crewrt checkpoints")
 
     async def _close(self) -> None:
-        """No file stays open between writes."""
+        thread = self._thread
+        await asyncio.wrap_future(thread.submit(int))  # lets a write whose waiter was cancelled land first
+        thread.shutdown()
 
     def _file(self, run_id: str) -> Path:
         # The digest keeps apart ids that differ only in case or in characters that file names can't hold.
@@ -52,7 +57,7 @@ class JsonStore(LocalStore):
         return self.path / f"{readable}.{sha256(run_id.encode()).hexdigest()[:12]}.jsonl"
 
     async def _write(self, batch: list[Write]) -> Sequence[Exception | None]:
-        return await in_thread(self._write_all, batch)
+        return await asyncio.shield(asyncio.wrap_future(self._thread.submit(self._write_all, batch)))
 
     def _write_all(self, batch: list[Write]) -> list[Exception | None]:
         errors: list[Exception | None] = []

@@ -30,7 +30,7 @@ CREATE TABLE runs (
     created_at REAL NOT NULL,
     updated_at REAL NOT NULL
 );
-CREATE TABLE headers (run INTEGER PRIMARY KEY, header TEXT NOT NULL);
+CREATE TABLE headers (run INTEGER PRIMARY KEY, header TEXT NOT NULL, request TEXT NOT NULL);
 CREATE TABLE commits (run INTEGER NOT NULL, records TEXT NOT NULL);
 CREATE INDEX commits_by_run ON commits (run);
 PRAGMA application_id = {APPLICATION_ID};
@@ -45,8 +45,8 @@ PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
 PRAGMA secure_delete = ON;
 PRAGMA temp_store = MEMORY;
-CREATE TEMP VIEW writes (action, run_id, epoch, holder, status, at, header, records) AS
-    SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL;
+CREATE TEMP VIEW writes (action, run_id, epoch, holder, status, at, header, request, records) AS
+    SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL;
 CREATE TEMP TRIGGER apply_write INSTEAD OF INSERT ON writes BEGIN
     INSERT OR IGNORE INTO runs (run_id, status, epoch, holder, created_at, updated_at)
         SELECT NEW.run_id, NEW.status, 1, NEW.holder, NEW.at, NEW.at WHERE NEW.action = 'create';
@@ -55,7 +55,8 @@ CREATE TEMP TRIGGER apply_write INSTEAD OF INSERT ON writes BEGIN
     SELECT RAISE(ABORT, 'refused') WHERE NOT EXISTS (
         SELECT 1 FROM runs WHERE run_id = NEW.run_id AND epoch = NEW.epoch AND holder = NEW.holder);
     UPDATE runs SET status = NEW.status, updated_at = NEW.at WHERE NEW.status IS NOT NULL AND run_id = NEW.run_id;
-    INSERT INTO headers SELECT key, NEW.header FROM runs WHERE NEW.header IS NOT NULL AND run_id = NEW.run_id;
+    INSERT INTO headers SELECT key, NEW.header, NEW.request FROM runs
+        WHERE NEW.header IS NOT NULL AND run_id = NEW.run_id;
     INSERT INTO commits SELECT key, NEW.records FROM runs WHERE NEW.records IS NOT NULL AND run_id = NEW.run_id;
 END;
 CREATE TEMP TRIGGER erase_run AFTER DELETE ON runs BEGIN
@@ -133,7 +134,7 @@ class SqliteStore(LocalStore):
     async def _write(self, batch: list[Write]) -> Sequence[Exception | None]:
         if len(batch) <= ROWS_A_STATEMENT:
             now = time.time()
-            statement = "INSERT INTO writes VALUES " + ",".join(["(?,?,?,?,?,?,?,?)"] * len(batch))
+            statement = "INSERT INTO writes VALUES " + ",".join(["(?,?,?,?,?,?,?,?,?)"] * len(batch))
             try:
                 await self._db.execute_fetchall(statement, [value for write in batch for value in _row(write, now)])
                 return [None] * len(batch)
@@ -153,14 +154,16 @@ class SqliteStore(LocalStore):
 
     async def _contents(self, run_id: str) -> tuple[Header, list[Record]]:
         query = """
-            SELECT 0, header FROM headers JOIN runs ON run = key WHERE run_id = ?1
+            SELECT 0, '[' || header || ',' || request || ']' FROM headers JOIN runs ON run = key WHERE run_id = ?1
             UNION ALL SELECT commits.rowid, records FROM commits JOIN runs ON run = key WHERE run_id = ?1 ORDER BY 1
         """
         try:
-            header, *commits = (from_json(row[1]) for row in await self._db.execute_fetchall(query, (run_id,)))
+            (header, request), *commits = (
+                from_json(row[1]) for row in await self._db.execute_fetchall(query, (run_id,))
+            )
         except ValueError as error:
             raise CheckpointError(f"Run {run_id!r} in {self.path} is damaged or was just deleted: {error}") from None
-        return header, [record for records in commits for record in records]
+        return {**header, "request": request}, [record for records in commits for record in records]
 
     async def _erase(self, claim: LocalClaim) -> None:
         await self._db.execute_fetchall(
@@ -170,6 +173,9 @@ class SqliteStore(LocalStore):
 
 def _row(write: Write, now: float) -> tuple[Any, ...]:
     claim = write.claim
-    header = to_json(write.header).decode() if write.header else None
+    header = request = None
+    if write.header:  # the request is users' data, large or not even strict JSON, so listing never parses it
+        fields = dict(write.header)
+        request, header = to_json(fields.pop("request")).decode(), to_json(fields).decode()
     records = f"[{b','.join(write.records).decode()}]" if write.records else None
-    return write.action, claim.run_id, claim.epoch, claim.holder, write.status, now, header, records
+    return write.action, claim.run_id, claim.epoch, claim.holder, write.status, now, header, request, records

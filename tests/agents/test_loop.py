@@ -202,3 +202,13 @@ async def test_each_run_of_a_shared_agent_has_its_own_context():
     helper = agent(lambda m: m[-1]["content"] if len(m) > 2 else ToolCall("whoami"), whoami)
     outputs = await asyncio.gather(*(helper.kickoff("Go", context={"user": user}) for user in "ab"))
     assert [output.raw for output in outputs] == ["a", "b"]
+
+
+async def test_a_tool_that_awaits_something_cancelled_has_merely_failed():
+    async def wait():
+        future = asyncio.Future()
+        future.cancel()
+        await future
+
+    output = await agent(ScriptedLLM([ToolCall("wait"), "done"]), wait).kickoff("Go")
+    assert tool_results(output.messages) == ["Error: CancelledError"]

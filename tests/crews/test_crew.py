@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from crewrt import Agent, Crew, CrewStreamingOutput, LLMError, Task, tool
-from crewrt.errors import ConfigurationError, MissingInputError
+from crewrt.errors import ConfigurationError, MissingInputError, NoAnswerError
 from crewrt.testing import ScriptedLLM, ToolCall
 from tests.builders import agent, chunks_of, crew
 from tests.model_server import Chat
@@ -188,3 +188,9 @@ async def test_finished_failed_and_cancelled_runs_are_all_freed():
     gc.collect()
 
     assert [reference() for reference in references if reference() is not None] == []
+
+
+async def test_an_empty_answer_is_asked_for_again_and_never_replaced_by_an_earlier_tasks():
+    assert (await crew(agent(ScriptedLLM(["notes", "", "article"])), "1", "2").kickoff()).raw == "article"
+    with pytest.raises(NoAnswerError, match="empty answer"):
+        await crew(agent(ScriptedLLM(["notes", "", " "])), "1", "2").kickoff()

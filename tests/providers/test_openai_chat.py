@@ -192,3 +192,16 @@ async def test_an_error_in_a_200_body_is_an_error(server, stream):
 async def test_a_server_that_ignores_the_stream_flag_is_understood(server, stream):
     reply = await server.script(Chat("Hi there").render(not stream)).llm().complete("Hi", stream=stream)
     assert reply.text == "Hi there"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_half_a_character_does_not_fail_a_reply(server, stream):
+    assert (await server.script("Hi \ud83d").llm().complete("Hi", stream=stream)).text == "Hi ?"
+
+
+async def test_an_error_that_is_not_about_the_output_schema_does_not_turn_it_off(server):
+    llm = server.script(*[failure(400, "Invalid schema for function")] * 2, "{}").llm()
+    with pytest.raises(LLMError):
+        await llm.complete("Hi", response_format=Cat)
+    await llm.complete("Hi", response_format=Cat)
+    assert "response_format" in server.requests[-1]

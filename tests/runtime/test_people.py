@@ -3,6 +3,7 @@
 import asyncio
 import os
 import pty
+import signal
 import subprocess
 import sys
 
@@ -252,3 +253,21 @@ def test_the_console_asks_on_a_terminal(typed, printed):
 def test_piped_input_approves_nothing():
     done = subprocess.run([sys.executable, "-c", CONSOLE], input=b"y\n", capture_output=True, cwd=ROOT, check=True)
     assert done.stdout == b"paused\n"
+
+
+async def test_a_rule_that_misspells_an_argument_approves_nothing(refunder, paid):
+    with pytest.raises(HookError, match=r"no argument 'amount'.*\['cents'\]"):
+        await refunder(5, rule=lambda amount: amount == 5).kickoff("Go")
+    assert paid == []
+
+
+def test_ctrl_c_at_the_prompt_ends_the_program_in_the_usual_way():
+    keyboard, terminal = pty.openpty()
+    with subprocess.Popen([sys.executable, "-c", CONSOLE], stdin=terminal, stderr=subprocess.PIPE, cwd=ROOT) as process:
+        while b"act:" not in process.stderr.readline():
+            pass
+        process.send_signal(signal.SIGINT)
+        assert b"KeyboardInterrupt" in process.stderr.read()
+    os.close(keyboard)
+    os.close(terminal)
+    assert process.returncode == -signal.SIGINT

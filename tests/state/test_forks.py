@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from crewrt import CheckpointConfig, Crew, EventRecord, HumanFeedbackPending, LLMError, RuntimeState, Task, tool
@@ -79,7 +81,7 @@ async def test_a_fork_from_inside_a_tool_runs_that_tool_again(checkpoint):
     helper = agent(llm, tool(lambda: agent(llm).kickoff("Q"), name="ask"), checkpoint=checkpoint)
     await helper.kickoff("Go", run_id="r")
 
-    fork = (await RuntimeState.load(checkpoint, "r")).fork("agent/tool:0.0/agent:0/llm:0")
+    fork = (await RuntimeState.load(checkpoint, "r")).fork("agent/tool:0.0/inner.agent:0/llm:0")
     await fork.restore(checkpoint)
 
     assert (await helper.resume(fork.run_id)).raw == "INNER"
@@ -134,3 +136,14 @@ async def test_a_saved_run_serves_as_the_model(checkpoint, tmp_path):
     with pytest.raises(LLMError, match="Record the run again"):
         await build(llm, "Edited").kickoff()
     assert (await build(await ReplayLLM.load(checkpoint, "r", strict=False), "Edited").kickoff()).raw == "an answer"
+
+
+async def test_a_fork_never_spends_an_approval_twice(checkpoint):
+    ran = []
+    tools = tool(lambda: ran.append(1), name="gated", requires_approval=True), tool(lambda: 0, name="free")
+    helper = agent(ScriptedLLM([[ToolCall("gated"), ToolCall("free")], "one", "two"]), *tools, checkpoint=checkpoint)
+    await helper.kickoff("Go", run_id="r", confirmation_handler=lambda *args: asyncio.sleep(0.1, True))
+
+    await (await RuntimeState.load(checkpoint, "r")).fork("agent/tool:0.1", run_id="f").restore(checkpoint)
+
+    assert ((await helper.resume("f")).raw, ran) == ("two", [1])

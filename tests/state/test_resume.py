@@ -268,3 +268,9 @@ def test_checkpoint_true_saves_in_the_working_folder(tmp_path):
         helper.kickoff_sync("Go", run_id="r")
     assert helper.resume_sync("r").raw == "ok"
     assert (tmp_path / ".checkpoints" / "runs.db").is_file()
+
+
+async def test_an_input_that_strict_json_lacks_spoils_nothing(checkpoint):
+    team = crew(agent(lambda messages: messages[1]["content"][:3]), "{x}", checkpoint=checkpoint)
+    await team.kickoff({"x": float("nan")}, run_id="r")
+    assert ((await team.resume("r")).raw, len(await checkpoint.list_runs())) == ("nan", 1)

@@ -1,0 +1,87 @@
+"""The fields that agents share with crews, and with tasks."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
+
+from crewrt.agents.cache import InMemoryToolCache
+from crewrt.definition import Identified
+from crewrt.errors import ConfigurationError
+from crewrt.files import file_refs
+from crewrt.llm.limits import Budget, RateLimiter
+from crewrt.llm.model import LLM, as_llm
+from crewrt.runnable import as_checkpoint
+
+
+def _check_model(given: Any) -> Any:
+    if given is not None and not isinstance(given, str):  # a name may still be registered later
+        as_llm(given)
+    return given
+
+
+def _check_caching(given: Any) -> Any:
+    if isinstance(given, bool | InMemoryToolCache | None):
+        return given
+    raise ConfigurationError("A cache is True, False or an InMemoryToolCache.")
+
+
+def _check_guardrails(given: Any) -> list[Any]:
+    chain = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    if not all(callable(each) or isinstance(each, str) or hasattr(each, "description") for each in chain):
+        raise ConfigurationError("A guardrail is a function of the output, or a rule in plain language.")
+    return chain
+
+
+ModelChoice = Annotated[Any, AfterValidator(_check_model), Field(repr=False, exclude=True)]
+Caching = Annotated[Any, AfterValidator(_check_caching), Field(repr=False)]
+InputFiles = Annotated[dict[str, Any], BeforeValidator(file_refs), Field(repr=False)]
+Callback = Annotated[Callable[..., Any] | None, Field(repr=False)]
+
+
+class Worker(Identified):
+    """What agents and crews have in common."""
+
+    not_honoured: ClassVar[Mapping[str, str | None]] = dict.fromkeys(
+        ("memory", "knowledge", "knowledge_sources", "embedder"), "crewrt has no memory or knowledge retrieval."
+    )
+
+    verbose: Annotated[bool, BeforeValidator(lambda level: level > 0 if type(level) is int else level)] = False
+    streaming: bool = Field(default=False, alias="stream")
+    """Given as `stream=True`: kickoff then returns what `stream()` would."""
+    checkpoint: Annotated[Any, BeforeValidator(as_checkpoint)] = None
+    confirmation_handler: Callback = None
+    """Answers approvals: `handler(tool_name, arguments, message)`."""
+    human_input_provider: Any = Field(default=None, repr=False)
+    """Answers any request: `provider(request)`, or an object with `request_feedback(request)`."""
+    step_callback: Callback = None
+    function_calling_llm: ModelChoice = None
+    """Picks the tool calls, while `llm` writes the answer."""
+    max_rpm: Annotated[int, Field(ge=1)] | InstanceOf[RateLimiter] | None = None
+    """Requests a minute over all its runs."""
+    budget: InstanceOf[Budget] | None = None
+
+    @cached_property
+    def tool_model(self) -> LLM | None:
+        return None if self.function_calling_llm is None else as_llm(self.function_calling_llm)
+
+    @cached_property
+    def limiter(self) -> RateLimiter | None:
+        return RateLimiter(self.max_rpm) if isinstance(self.max_rpm, int) else self.max_rpm
+
+
+class Guarded(Identified):
+    """What agents and tasks have in common."""
+
+    guardrail: Annotated[Any, AfterValidator(lambda given: _check_guardrails(given) and given)] = None
+    guardrails: Annotated[list[Any], BeforeValidator(_check_guardrails)] = []
+    """A chain. It takes the place of `guardrail`."""
+    guardrail_max_retries: int = Field(default=3, ge=0, alias="max_retries")
+    input_files: InputFiles = {}
+
+    @property
+    def guardrail_chain(self) -> list[tuple[Any, int]]:
+        if not (self.guardrail or self.guardrails):
+            return []
+        return [(each, self.guardrail_max_retries) for each in self.guardrails or _check_guardrails(self.guardrail)]

@@ -1,0 +1,150 @@
+"""The step that takes a crew through its tasks."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from crewrt import events
+from crewrt.agents.prompts import CONTEXT_DIVIDER
+from crewrt.crews.output import CrewOutput, TaskOutput
+from crewrt.crews.task import ConditionalTask, Task
+from crewrt.crews.task_run import TaskRun
+from crewrt.errors import ConfigurationError, CrewrtError
+from crewrt.runtime.recorded import recorded
+from crewrt.runtime.scope import Cast
+from crewrt.runtime.step import Step, perform_together
+from crewrt.threads import call_user
+from crewrt.usage import total_usage
+
+if TYPE_CHECKING:
+    from crewrt.crews.crew import Crew
+
+
+class CrewRun(Step[CrewOutput]):
+    kind = "crew"
+    completed_type = "crew_kickoff_completed"
+
+    plans: Mapping[int, str] = {}
+    files: Mapping[str, Any] = {}
+
+    def __init__(self, crew: "Crew", inputs: dict[str, Any] | None, file_refs: Mapping[str, Any]) -> None:
+        self.crew, self.inputs, self.label, self._file_refs = crew, inputs, crew.name, file_refs
+        self.task_outputs: dict[Task, TaskOutput | None] = dict.fromkeys(crew.tasks)
+
+    def enter(self) -> None:
+        self.cast = Cast(self.crew, None, None, self.crew.event_names, self.cast.options)
+        self.verbose, self.budget = self.crew.verbose, self.crew.budget
+
+    async def execute(self) -> CrewOutput:
+        crew = self.crew
+        if crew.before_kickoff_callbacks:
+            await self._prepare_inputs()
+        if self._file_refs:
+            from crewrt.agents.attachments import read_once
+
+            self.files = await read_once(self, self._file_refs)
+        if crew.planning:
+            from crewrt.crews.planning import plan_tasks
+
+            self.plans = await plan_tasks(self)
+        outputs: list[TaskOutput] = []
+        try:
+            while len(outputs) < len(crew.tasks):
+                outputs += await self._perform_next(outputs)
+        except CrewrtError as error:
+            error.tasks_output = [output for output in self.task_outputs.values() if output]
+            raise
+        result = self._output(outputs)
+        for index, callback in enumerate(crew.after_kickoff_callbacks):
+            result = await self._finish_with(callback, index, result)
+        return result
+
+    async def _perform_next(self, earlier: list[TaskOutput]) -> list[TaskOutput]:
+        """One task, or a stretch of async ones together."""
+        tasks, first = self.crew.tasks, len(earlier)
+        end = first + 1
+        while tasks[first].async_execution and end < len(tasks) and tasks[end].async_execution:
+            end += 1
+        steps = {
+            f"task:{n}": TaskRun(self, tasks[n], n, self._context_for(tasks[n], earlier)) for n in range(first, end)
+        }
+        if isinstance(task := tasks[first], ConditionalTask):
+
+            async def holds() -> bool:
+                return bool(await call_user(task.condition, earlier[-1]))
+
+            if not await recorded(self, f"condition:{first}", holds, earlier[-1].raw):
+                skipped = self.task_outputs[task] = steps[f"task:{first}"].skipped()
+                return [skipped]
+        return await perform_together(self, steps)
+
+    def _context_for(self, task: Task, earlier: list[TaskOutput]) -> str:
+        is_chosen = "context" in task.model_fields_set
+        sources = [self.task_outputs[source] for source in task.context or ()] if is_chosen else earlier
+        return CONTEXT_DIVIDER.join([output.raw for output in sources if output and output.raw])
+
+    def coworker_tools(self, task: Task) -> Sequence[Any]:
+        crew, performer = self.crew, self.crew.performer(task)
+        if performer is task.agent and not performer.allow_delegation:
+            return ()
+        from crewrt.crews.delegation import Team
+
+        if performer is task.agent:
+            return Team(crew.team, self.inputs, crew.max_delegation_depth).around(performer)
+        team = Team(crew.team, self.inputs, crew.max_delegation_depth, task.tools)
+        return team.tools_for([task.agent] if task.agent else team.agents)
+
+    async def _prepare_inputs(self) -> None:
+        inputs = self.inputs or {}
+        for index, callback in enumerate(self.crew.before_kickoff_callbacks):
+
+            async def prepare(callback: Any = callback, given: dict[str, Any] = inputs) -> dict[str, Any]:
+                changed = await call_user(callback, given := dict(given))
+                if not isinstance(changed, Mapping | None):
+                    raise ConfigurationError("A before_kickoff callback must return the inputs, as a dict.")
+                return given if changed is None else dict(changed)
+
+            inputs = await recorded(self, f"before_kickoff:{index}", prepare, inputs)
+        self.inputs = inputs or self.inputs
+        self.crew.check_inputs(self.inputs)
+
+    async def _finish_with(self, callback: Any, index: int, result: Any) -> Any:
+        """The callback may change the answer or return anything in its place. On resume, so does its record."""
+
+        async def finish() -> dict[str, Any]:
+            returned = await call_user(callback, result)
+            returned = result if returned is None else returned
+            if self.run.journal.claim is None or not isinstance(returned, CrewOutput):
+                return {"value": returned}
+            return {"raw": returned.raw, "json_dict": returned.json_dict, "pydantic": returned.pydantic}
+
+        model = type(result.pydantic) if getattr(result, "pydantic", None) else None
+        saved = await recorded(self, f"after_kickoff:{index}", finish, getattr(result, "raw", None))
+        if "value" in saved:
+            return saved["value"]
+        structure = model.model_validate(saved["pydantic"], by_name=True) if model and saved["pydantic"] else None
+        return self._output([output for output in self.task_outputs.values() if output]).model_copy(
+            update={**saved, "pydantic": structure}
+        )
+
+    def _output(self, outputs: list[TaskOutput]) -> CrewOutput:
+        last = next(output for output in reversed(outputs) if output.stop_reason != "skipped")
+        return CrewOutput(
+            raw=last.raw,
+            pydantic=last.pydantic,
+            json_dict=last.json_dict,
+            token_usage=total_usage(self.charges),
+            charges=self.charges,
+            run_id=self.run.run_id,
+            tasks_output=outputs,
+            inputs=self.inputs or {},
+        )
+
+    def emit_started(self) -> None:
+        self.emit(events.CrewKickoffStartedEvent, crew_name=self.label, inputs=self.inputs)
+
+    def emit_completed(self, result: CrewOutput) -> None:
+        tokens = total_usage(self.charges).total_tokens
+        self.emit(events.CrewKickoffCompletedEvent, crew_name=self.label, output=result, total_tokens=tokens)
+
+    def emit_failed(self, error: str) -> None:
+        self.emit(events.CrewKickoffFailedEvent, crew_name=self.label, error=error)

@@ -1,0 +1,40 @@
+"""A step for a small piece of work whose result must be the same on resume: a date, a condition, a callback."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from crewrt.runtime.journal import as_stored, describe_value, fingerprint_of
+from crewrt.runtime.scope import Scope
+from crewrt.runtime.step import Step
+from crewrt.threads import call_user
+
+
+class Recorded(Step[Any]):
+    kind = "step"
+    replayable = True
+
+    def __init__(self, label: str, work: Callable[[], Awaitable[Any]], about: Any = None) -> None:
+        """`about` is its input. Unlike a tool, it simply runs again if a crash cuts it off."""
+        self.label, self._work, self._about = label, work, about
+
+    def fingerprint(self) -> str:
+        return fingerprint_of(describe_value(self._about))
+
+    async def execute(self) -> Any:
+        result = await self._work()
+        return result if self.run.journal.claim is None else as_stored(result, f"The result of {self.label}")
+
+
+async def recorded(parent: Scope, key: str, work: Callable[[], Awaitable[Any]], about: Any = None) -> Any:
+    return await Recorded(key.partition(":")[0], work, about).perform(parent, key)
+
+
+async def call_back(parent: Scope, key: str, callbacks: list[Any], argument: Any, about: Any) -> None:
+    """Call each distinct callback once in the life of the run."""
+    distinct = [each for index, each in enumerate(callbacks) if each and each not in callbacks[:index]]
+    for index, callback in enumerate(distinct):
+
+        async def call(callback: Any = callback) -> None:
+            await call_user(callback, argument)
+
+        await recorded(parent, f"{key}{index}", call, about)

@@ -1,0 +1,94 @@
+from itertools import count
+
+import pytest
+from pydantic import BaseModel
+
+from crewrt import InMemoryToolCache, ToolContext, tool
+from crewrt.testing import ScriptedLLM, ToolCall
+from tests.builders import agent, crew, tool_results
+
+
+def twice(messages):
+    """Calls `count` twice with the same arguments in another order, and answers with both results."""
+    results = tool_results(messages)
+    arguments = {"b": 2, "a": 1} if results else {"a": 1, "b": 2}
+    return "".join(results) if len(results) == 2 else ToolCall("count", arguments)
+
+
+def counter(**options):
+    numbers = count()
+    return tool(lambda a, b: next(numbers), name="count", **options)
+
+
+@pytest.mark.parametrize(
+    ("on_tool", "on_agent", "on_crew", "answers"),
+    [
+        ({}, {}, {}, ["01", "23"]),
+        ({}, {}, {"cache": True}, ["00", "11"]),
+        ({}, {}, {"cache": InMemoryToolCache()}, ["00", "00"]),
+        ({}, {"cache_handler": InMemoryToolCache()}, {}, ["00", "00"]),
+        ({"cache_function": lambda arguments, result: result > 0}, {}, {}, ["01", "22"]),
+        ({"cache": True}, {}, {"cache": False}, ["01", "23"]),
+        ({}, {"cache": False}, {"cache": True}, ["01", "23"]),
+        ({"requires_approval": True}, {"confirmation_handler": lambda *args: True}, {"cache": True}, ["01", "23"]),
+    ],
+)
+async def test_results_are_cached_only_on_request_and_shared_only_on_purpose(on_tool, on_agent, on_crew, answers):
+    team = crew(agent(twice, counter(**on_tool), **on_agent), **on_crew)
+    assert [(await team.kickoff()).raw for _ in range(2)] == answers
+
+
+async def test_what_a_tool_made_of_one_users_context_never_serves_another():
+    mine = tool(lambda a, b: ToolContext.get().context, name="count")
+    team = crew(agent(twice, mine), cache=InMemoryToolCache())
+    assert [(await team.kickoff(context=user)).raw for user in "xy"] == ["xx", "yy"]
+
+
+def test_the_cache_is_bounded_and_drops_the_least_recently_used():
+    cache = InMemoryToolCache(max_entries=2, max_characters=100)
+    cache.add("t", {"n": 1}, "one")
+    cache.add("t", {"n": 2}, "two")
+    cache.read("t", {"n": 1})
+    cache.add("t", {"n": 3}, "three")
+    assert [cache.read("t", {"n": n}) for n in (1, 2, 3)] == ["one", None, "three"]
+    cache.add("t", {}, "x" * 200)
+    assert len(cache) == 0
+
+
+class Query(BaseModel):
+    query: str
+
+
+class LikeCrewAI:
+    name, args_schema = "Web Search", Query
+    description = "Tool Name: web_search\nTool Arguments: {}\nTool Description: Searches."
+
+    def _run(self, **arguments):
+        return f"found {arguments['query']}"
+
+
+class LikeLangChain:
+    name, description, args_schema = "web_search", "Searches.", Query
+
+    def __call__(self, text):
+        raise AssertionError("its deprecated way in")
+
+    def invoke(self, arguments):
+        return f"found {arguments['query']}"
+
+
+class LikeAsyncLangChain:
+    name, description, args_schema = "web_search", "Searches.", None
+    args = {"query": {"type": "string"}}
+
+    async def ainvoke(self, arguments):
+        return f"found {arguments['query']}"
+
+
+@pytest.mark.parametrize("shape", [LikeCrewAI, LikeLangChain, LikeAsyncLangChain])
+async def test_tools_of_other_frameworks_are_taken_by_their_shape(shape):
+    llm = ScriptedLLM([[ToolCall("web_search", {"query": "bees"}), ToolCall("web_search")], "done"])
+    found, invalid = tool_results((await agent(llm, shape()).kickoff("Go")).messages)
+    [spec] = llm.requests[0].tools
+    assert (spec.description, spec.parameters["required"]) == ("Searches.", ["query"])
+    assert (found, "query: Field required" in invalid) == ("found bees", True)
