@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow lint format bench
+.PHONY: demo test test-slow lint format bench bench-scaling
 
 demo: $(VENV)/.demo
 	@$(BIN)/crewrt demo
@@ -28,6 +28,9 @@ format: $(VENV)/.dev
 # ARGS picks workloads and runtimes: make bench ARGS="loop stream --only agno"
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-scaling: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.scaling
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "crewrt needs Python 3.11 or newer: make PYTHON=python3.12")'

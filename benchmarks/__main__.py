@@ -19,8 +19,13 @@ PEERS = {
     "crewai": ["crewai==1.15.*"],
 }
 OURS = ["floor", "crewrt", "crewrt_observed"]
-WORKLOADS = ["loop", "stream", "durable", "cold", "crowd", "hierarchy", "batch"]
-ONLY_ON = {"durable": {"langgraph", "crewai"}, "hierarchy": {"crewai"}, "batch": {"crewai"}}
+WORKLOADS = ["loop", "stream", "durable", "flow", "cold", "crowd", "hierarchy", "batch"]
+ONLY_ON = {
+    "durable": {"langgraph", "crewai"},
+    "flow": {"langgraph", "crewai"},
+    "hierarchy": {"crewai"},
+    "batch": {"crewai"},
+}
 TIME_LIMIT = 150
 NO_TELEMETRY = {
     "CREWAI_DISABLE_TELEMETRY": "true",

@@ -13,6 +13,7 @@ ROUNDS = {"loop": 3, "crowd": 1, "cold": 0, "batch": 1, "hierarchy": 1}
 CHUNKS = 1000
 AT_ONCE = 20
 CROWD = 1000
+LINKS = 50
 SECONDS = 3.0
 
 
@@ -51,6 +52,16 @@ async def durable(runtime, url):
 
     with TemporaryDirectory(dir=os.path.dirname(__file__)) as folder:  # a real disk, which /tmp may not be
         return await loop(runtime, url, os.path.join(folder, "runs.db"))
+
+
+async def flow(runtime, url):
+    run = await runtime.chain(LINKS)
+
+    async def job(number):
+        if await run(number) != number + LINKS:
+            raise SystemExit(f"Wrong total for case {number}")
+
+    return {"µs a step": 1e6 * await cpu_for_each(job, 1) / LINKS}
 
 
 async def hierarchy(runtime, url):

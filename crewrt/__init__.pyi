@@ -7,7 +7,7 @@ from .agents.agent import (
 from .agents.cache import InMemoryToolCache as InMemoryToolCache
 from .agents.context import ToolContext as ToolContext
 from .agents.guardrails import LLMGuardrail as LLMGuardrail
-from .agents.output import AgentOutput as AgentOutput, AgentStep as AgentStep
+from .agents.output import AgentOutput as AgentOutput, AgentStep as AgentStep, ToolResult as ToolResult
 from .agents.planning import PlanningConfig as PlanningConfig
 from .agents.tools import (
     BaseTool as BaseTool,
@@ -27,6 +27,7 @@ from .errors import (
 )
 from .events.bus import BaseEventListener as BaseEventListener, event_bus as event_bus
 from .files import File as File, ImageFile as ImageFile, PDFFile as PDFFile, TextFile as TextFile
+from .flow import Flow as Flow
 from .llm.limits import Budget as Budget, RateLimiter as RateLimiter
 from .llm.model import LLM as LLM, BaseLLM as BaseLLM
 from .llm.registry import (

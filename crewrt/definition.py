@@ -36,9 +36,9 @@ class Definition(BaseModel):
             for stray in sorted(fields.keys() - _keywords(cls)):
                 if stray not in cls.not_honoured:
                     hint = did_you_mean(stray, _keywords(cls))
-                    _warn(f"{cls.__name__} has no option {stray!r}, so it is ignored.{hint}")
+                    warn_user(f"{cls.__name__} has no option {stray!r}, so it is ignored.{hint}")
                 elif fields[stray] and (reason := cls.not_honoured[stray]):
-                    _warn(f"The option {stray!r} of {cls.__name__} has no effect: {reason}")
+                    warn_user(f"The option {stray!r} of {cls.__name__} has no effect: {reason}")
         try:
             super().__init__(**fields)
         except ValidationError as error:
@@ -98,7 +98,7 @@ class Identified(Definition):
         )
 
 
-def _warn(message: str) -> None:
+def warn_user(message: str) -> None:
     """Point at the user's line, however many constructors lie between."""
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("crewrt."):

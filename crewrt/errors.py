@@ -95,6 +95,14 @@ class ExecutionTimeoutError(CrewrtError, TimeoutError):
     """An agent passed its `max_execution_time`."""
 
 
+class FlowLimitError(CrewrtError, RecursionError):
+    """A flow method was triggered more often than `max_method_calls` allows."""
+
+
+class StateConflictError(CrewrtError):
+    """Two flow methods that overlapped wrote the same value."""
+
+
 class RunCancelledError(CrewrtError):
     """The run was cancelled by someone other than the caller who awaits it."""
 
@@ -159,11 +167,14 @@ class HumanFeedbackPending(CrewrtError):
         *,
         run_id: str = "",
         requests: "Sequence[HumanRequest]" = (),
+        context: Any = None,
         callback_info: dict[str, Any] | None = None,
         journal: "Journal | None" = None,
     ) -> None:
         super().__init__(message)
         self.run_id = run_id
         self.requests = list(requests)
+        self.context = context
+        """From a flow, the `PendingFeedbackContext` of the first request."""
         self.callback_info = callback_info or {}
         self.journal = journal

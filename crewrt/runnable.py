@@ -39,9 +39,10 @@ class SharedOptions(LiveOptions, total=False):
 class KickoffOptions(SharedOptions, total=False):
     inputs: Mapping[str, Any] | None
     messages: Any
+    restore_from_state_id: str | None
 
 
-_STORED = ("inputs", "messages", "input_files")
+_STORED = ("inputs", "messages", "input_files", "restore_from_state_id")
 _NEEDED_AGAIN = ("context", "response_format", "budget")
 _LIVE = frozenset(LiveOptions.__annotations__)
 
@@ -111,7 +112,7 @@ class Runnable(Generic[T]):
         shared = {**options, "input_files": file_refs(options.get("input_files")) or None}
 
         async def run_one(index: int) -> T:
-            start = self._starter(items[index], {**shared, "run_id": batch_id and f"{batch_id}-{index}"})
+            start = self._for_one_run()._starter(items[index], {**shared, "run_id": batch_id and f"{batch_id}-{index}"})
             return await outcome(start(None))  # type: ignore[no-any-return]
 
         return await run_batch(
@@ -190,11 +191,11 @@ class Runnable(Generic[T]):
                 guest.known_fingerprint = fingerprint_of(self.run_name, describe_value(stored))
                 return Guest(host, guest)
             if config := self.checkpoint:
-                stored = as_stored(stored, "What kickoff was given")
-            step = self._planned({**options, **stored}, buffer)
+                stored = self._store_request(stored)
+            step = self._planned({**options, **(self._load_request(stored) if config else stored)}, buffer)
             request = {**stored, "needs": [name for name in _NEEDED_AGAIN if name in options]}
             header = {
-                "run_id": run_id or new_run_id(),
+                "run_id": run_id or self._new_run_id(options),
                 "kind": self.run_kind,
                 "name": self.run_name,
                 "request": request,
@@ -228,6 +229,18 @@ class Runnable(Generic[T]):
 
         return start
 
+    def _new_run_id(self, options: Mapping[str, Any]) -> str:
+        return new_run_id()
+
+    def _store_request(self, request: dict[str, Any]) -> dict[str, Any]:
+        return as_stored(request, "What kickoff was given")  # type: ignore[no-any-return]
+
+    def _load_request(self, stored: dict[str, Any]) -> dict[str, Any]:
+        return stored
+
+    def _for_one_run(self) -> "Runnable[T]":
+        return self
+
     def _saved_in(self) -> "state.CheckpointConfig":
         if self.checkpoint:
             return self.checkpoint  # type: ignore[no-any-return]
@@ -250,7 +263,7 @@ class Runnable(Generic[T]):
                     f"Run {run_id!r} was started with a {name}, which is never stored. "
                     f"Give it again: resume(..., {name}=...)."
                 )
-        return {**request, **options}
+        return {**(request if journal.claim is None else self._load_request(request)), **options}
 
     def _planned(self, options: dict[str, Any], buffer: "Buffer | None") -> Step[T]:
         step = self.plan_run(options)

@@ -2,7 +2,7 @@
 
 `agent(url, model, store)` returns `async run(prompt) -> answer` for an agent with the `add` tool, checkpointed to the
 SQLite file `store` if that is given. `streamer(url, model)` returns `run(prompt)`, an async iterator of text.
-The workloads that only some runtimes take part in use `managed` and `batcher`.
+The workloads that only some runtimes take part in use `chain`, `managed` and `batcher`.
 """
 
 INSTRUCTIONS = "You add numbers with the add tool."
@@ -11,3 +11,18 @@ INSTRUCTIONS = "You add numbers with the add tool."
 async def add(a: int, b: int) -> int:
     """Add two integers."""
     return a + b
+
+
+def chain_class(flow, length):
+    """A flow of methods that each add one to the state, made with the `flow` module of crewrt or CrewAI."""
+
+    def link(index):
+        async def method(self):
+            self.state["total"] += 1
+            return self.state["total"]
+
+        method.__name__ = f"link{index}"
+        return (flow.listen(f"link{index - 1}") if index else flow.start())(method)
+
+    members = {f"link{index}": link(index) for index in range(length)}
+    return type(flow.Flow)("Chain", (flow.Flow,), {**members, "__module__": __name__})

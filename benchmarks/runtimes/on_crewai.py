@@ -5,7 +5,7 @@ from crewai.state.checkpoint_config import CheckpointConfig
 from crewai.state.provider.sqlite_provider import SqliteProvider
 from crewai.tools import BaseTool
 
-from benchmarks.runtimes import INSTRUCTIONS
+from benchmarks.runtimes import INSTRUCTIONS, chain_class
 
 
 class Add(BaseTool):
@@ -31,6 +31,13 @@ async def agent(url, model, store):
         return (await build(llm, tools, checkpoint=checkpoint).akickoff({"prompt": prompt})).raw
 
     return run
+
+
+async def chain(length):
+    from crewai.flow import flow
+
+    cls = chain_class(flow, length)
+    return lambda number: cls(suppress_flow_events=True).kickoff_async({"total": number})
 
 
 async def managed(url, model):

@@ -1,7 +1,7 @@
 """One shared Crew, with default settings."""
 
 import crewrt
-from benchmarks.runtimes import INSTRUCTIONS, add
+from benchmarks.runtimes import INSTRUCTIONS, add, chain_class
 
 
 def crew_for(url, model, tools, checkpoint=None, managed=False):
@@ -14,6 +14,13 @@ def crew_for(url, model, tools, checkpoint=None, managed=False):
 
 async def agent(url, model, store):
     return runner(crew_for(url, model, [add], store and crewrt.CheckpointConfig(location=store)))
+
+
+async def chain(length):
+    from crewrt import flow
+
+    cls = chain_class(flow, length)
+    return lambda number: cls().kickoff({"total": number})
 
 
 async def managed(url, model):

@@ -1,4 +1,5 @@
 from itertools import count
+from typing import TypedDict
 
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
@@ -22,6 +23,24 @@ async def agent(url, model, store):
     async def run(prompt):
         config = {"configurable": {"thread_id": str(next(threads))}} if saver else None
         return (await graph.ainvoke({"messages": [("user", prompt)]}, config))["messages"][-1].content
+
+    return run
+
+
+async def chain(length):
+    from langgraph.graph import START, StateGraph
+
+    class State(TypedDict):
+        total: int
+
+    async def link(state):
+        return {"total": state["total"] + 1}
+
+    builder = StateGraph(State).add_sequence([(f"link{index}", link) for index in range(length)])
+    graph = builder.add_edge(START, "link0").compile()
+
+    async def run(number):
+        return (await graph.ainvoke({"total": number}, {"recursion_limit": length + 1}))["total"]
 
     return run
 

@@ -1,7 +1,7 @@
 """What an agent returns, and what all outputs have in common."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny
 from pydantic_core import to_json
@@ -41,6 +41,9 @@ class AgentStep:
 
 class Output(BaseModel):
     model_config = ConfigDict(defer_build=True)
+
+    stored_as: ClassVar[dict[str, Any]] = {"messages": [], "description": "", "expected_output": None, "name": None}
+    """What a flow saves in place of the fields that hold prompts."""
 
     raw: str = ""
     """The answer as text; JSON when a structure was asked for."""

@@ -14,6 +14,18 @@ from .bus import (
     crewai_event_bus as crewai_event_bus,
     event_bus as event_bus,
 )
+from .flows import (
+    FlowFailedEvent as FlowFailedEvent,
+    FlowFinishedEvent as FlowFinishedEvent,
+    FlowInputReceivedEvent as FlowInputReceivedEvent,
+    FlowInputRequestedEvent as FlowInputRequestedEvent,
+    FlowPausedEvent as FlowPausedEvent,
+    FlowStartedEvent as FlowStartedEvent,
+    MethodExecutionFailedEvent as MethodExecutionFailedEvent,
+    MethodExecutionFinishedEvent as MethodExecutionFinishedEvent,
+    MethodExecutionPausedEvent as MethodExecutionPausedEvent,
+    MethodExecutionStartedEvent as MethodExecutionStartedEvent,
+)
 from .lifecycle import (
     AgentExecutionCompletedEvent as AgentExecutionCompletedEvent,
     AgentExecutionErrorEvent as AgentExecutionErrorEvent,

@@ -55,7 +55,7 @@ class Journal:
         self.tool_uses: dict[str, int] = {}
         self.inherited: set[str] = set()
         """The steps that came with a fork. They run again, not fail, when their input has changed."""
-        self.changed = False
+        self.changed = self.is_resumed = False
         self.in_use = False
         self.answered: dict[str, tuple[Any, Any]] = {}
         """Each request that has its answer, with that answer, by id."""
@@ -65,6 +65,7 @@ class Journal:
         self._siblings: dict[tuple[str, str, str | None], list[str]] = {}
 
     def load(self, records: Iterable[Record]) -> None:
+        self.is_resumed = True
         for record in records:
             self._apply(record)
         siblings = defaultdict(list)

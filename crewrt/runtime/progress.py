@@ -36,6 +36,10 @@ def _describe(event: Any, seconds: float) -> str | None:
             return f"Crew {event.crew_name} started (run {event.run_id})"
         case "crew_kickoff_completed":
             return f"Crew {event.crew_name} finished in {seconds:.1f}s, {event.total_tokens} tokens"
+        case "method_execution_started":
+            return f"{event.flow_name}.{event.method_name} started"
+        case "method_execution_finished":
+            return f"{event.flow_name}.{event.method_name} finished in {seconds:.1f}s"
         case "task_started":
             return f"Task {event.task_index + 1}: {short(event.task_name)}"
         case "agent_execution_started":

@@ -49,7 +49,7 @@ class Question(Step[dict[str, Any]]):
         request, answer = self.request, None
         if request.callback_info is None:
             try:
-                answer = await self._consult(request.model_copy(deep=True))
+                answer = await self.consult(request.model_copy(deep=True))
             except HumanFeedbackPending as passed_on:
                 request.callback_info = as_stored(passed_on.callback_info, "callback_info")
                 await self._save()
@@ -64,7 +64,7 @@ class Question(Step[dict[str, Any]]):
         self.record("ask", value=self.request.model_dump(exclude_defaults=True))
         await self.run.journal.commit()
 
-    async def _consult(self, request: HumanRequest) -> Any:
+    async def consult(self, request: HumanRequest) -> Any:
         if request.kind == "approval" and (handler := _nearest(self, "confirmation_handler")):
             return await call_user(handler, request.tool_name, request.arguments, request.message)
         provider = _nearest(self, "human_input_provider") or ask_on_console
@@ -88,7 +88,7 @@ class Question(Step[dict[str, Any]]):
         self.emit(events.HumanFeedbackRequestedEvent, request=request, message=request.message)
 
     def emit_completed(self, result: dict[str, Any]) -> None:
-        feedback = as_stored(result, "An answer")
+        feedback = as_stored(result.get("answer", result), "An answer")
         self.emit(events.HumanFeedbackReceivedEvent, request=self.request, feedback=feedback)
 
 

@@ -66,7 +66,7 @@ class Run:
         except Pause:
             if step.observed():
                 step.emit(events.RunPausedEvent, requests=self.requests)
-            raise self._pending() from None
+            return step.pause_result(self._pending())
         finally:
             if not self.cancelled:
                 await self.audience.catch_up()

@@ -3,11 +3,12 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from typing import Any, ClassVar, Generic, TypeVar
 
 from crewrt import events
-from crewrt.errors import ResumeMismatchError
+from crewrt.errors import HumanFeedbackPending, ResumeMismatchError
 from crewrt.runtime.journal import Record
 from crewrt.runtime.scope import Cast, Reader, Scope, active_scope
 from crewrt.usage import UsageMetrics
@@ -51,6 +52,13 @@ class Step(Scope, ABC, Generic[T]):
         """A digest of the step's input, asked for only when the run is checkpointed."""
         return self.known_fingerprint
 
+    def settle(self, result: T) -> None:
+        """Act on the result in the same breath as it is recorded, with no wait between the two."""
+
+    def pause_result(self, pending: HumanFeedbackPending) -> T:
+        """What kickoff does when a run with this step at its top pauses."""
+        raise pending from None
+
     def on_pause(self, began: float) -> None:
         """Record what a resume will need to know."""
 
@@ -71,6 +79,9 @@ class Step(Scope, ABC, Generic[T]):
 
     def emit_cancelled(self) -> None:
         self.emit(events.StepCancelledEvent)
+
+    def emit_paused(self) -> None:
+        self.emit(events.StepPausedEvent)
 
     async def perform(self, parent: Scope, key: str) -> T:
         self._attach(parent, key)
@@ -95,6 +106,7 @@ class Step(Scope, ABC, Generic[T]):
             if self.guests is not None:
                 await self._see_guests_out(None)
             if not self.replayed:
+                self.settle(result)
                 self._record_result(result, began)
                 if journal.claim is not None and self._must_commit():
                     await journal.commit()
@@ -186,7 +198,7 @@ class Step(Scope, ABC, Generic[T]):
         if not self._announced:
             return
         if isinstance(error, Pause):
-            self.emit(events.StepPausedEvent)
+            self.emit_paused()
         elif isinstance(error, asyncio.CancelledError):
             self.emit_cancelled()
         else:
@@ -239,17 +251,24 @@ async def perform_together(parent: Scope, children: Mapping[str, Step[T]]) -> li
         except Pause:
             paused = True
 
-    first_error = None
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(perform(key, step)) for key, step in children.items()]
-    except BaseExceptionGroup as errors:
-        first_error = errors.exceptions[0]
-    if first_error is not None:
-        raise first_error
+    async with task_group() as group:
+        tasks = [group.create_task(perform(key, step)) for key, step in children.items()]
     if paused:
         raise Pause
     return [task.result() for task in tasks]
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """One whose first error surfaces alone."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except BaseExceptionGroup as errors:
+        first_error = errors.exceptions[0]
+    else:
+        return
+    raise first_error
 
 
 def describe(error: BaseException) -> str:

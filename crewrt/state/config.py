@@ -20,6 +20,8 @@ SAVING_EVENTS = (
     "agent_execution_completed",
     "task_completed",
     "crew_kickoff_completed",
+    "method_execution_finished",
+    "flow_finished",
     "*",
 )
 

@@ -15,6 +15,9 @@ _TYPES = {
     "agent": ("agent_execution_started", "agent_execution_completed"),
     "llm": ("llm_call_started", "llm_call_completed"),
     "tool": ("tool_usage_started", "tool_usage_finished"),
+    "guardrail": ("llm_guardrail_started", "llm_guardrail_completed"),
+    "flow": ("flow_started", "flow_finished"),
+    "method": ("method_execution_started", "method_execution_finished"),
     "question": ("human_feedback_requested", "human_feedback_received"),
 }
 

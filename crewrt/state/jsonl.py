@@ -53,8 +53,7 @@ class JsonStore(LocalStore):
 
     def _file(self, run_id: str) -> Path:
         # The digest keeps apart ids that differ only in case or in characters that file names can't hold.
-        readable = re.sub(r"[^A-Za-z0-9_-]+", "_", run_id)[:64]
-        return self.path / f"{readable}.{sha256(run_id.encode()).hexdigest()[:12]}.jsonl"
+        return self.path / f"{_readable(run_id)}.{sha256(run_id.encode()).hexdigest()[:12]}.jsonl"
 
     async def _write(self, batch: list[Write]) -> Sequence[Exception | None]:
         return await asyncio.shield(asyncio.wrap_future(self._thread.submit(self._write_all, batch)))
@@ -118,12 +117,13 @@ class JsonStore(LocalStore):
                 raise
         self._marks[claim] = place, mark, end + len(data)
 
-    async def _standings(self, run_id: str | None) -> list[Standing]:
-        return await in_thread(self._read_standings, run_id)
+    async def _standings(self, run_id: str, *, exact: bool) -> list[Standing]:
+        standings = await in_thread(self._read_standings, run_id, exact)
+        return [standing for standing in standings if standing.info.run_id.startswith(run_id)]
 
-    def _read_standings(self, run_id: str | None) -> list[Standing]:
+    def _read_standings(self, run_id: str, exact: bool) -> list[Standing]:
         standings = []
-        for file in self.path.glob("*." + "[0-9a-f]" * 12 + ".jsonl") if run_id is None else [self._file(run_id)]:
+        for file in [self._file(run_id)] if exact else self.path.glob(f"{_readable(run_id)}*.{'[0-9a-f]' * 12}.jsonl"):
             with suppress(FileNotFoundError):
                 standings.append(_standing(_whole_lines(file.read_bytes()), file))
         return standings
@@ -139,6 +139,10 @@ class JsonStore(LocalStore):
 
         with suppress(Refused):
             await in_thread(erase)
+
+
+def _readable(run_id: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", run_id)[:64]
 
 
 def _read_contents(file: Path) -> tuple[Header, list[Record]]:

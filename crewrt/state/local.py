@@ -95,8 +95,8 @@ class LocalStore(ABC):
         """Commit the writes in order, each whole or not at all, and return what went wrong with each."""
 
     @abstractmethod
-    async def _standings(self, run_id: str | None) -> list[Standing]:
-        """Those of one run, or of all."""
+    async def _standings(self, run_id: str, *, exact: bool) -> list[Standing]:
+        """Those of the run with this id, or of all whose id starts with it."""
 
     @abstractmethod
     async def _contents(self, run_id: str) -> tuple[Header, list[Record]]: ...
@@ -123,8 +123,9 @@ class LocalStore(ABC):
         async with self._using():
             return standing.info, *await self._contents(run_id)
 
-    async def list_runs(self) -> list[RunInfo]:
-        return sorted((s.info for s in await self._look_up(None)), key=lambda info: info.created_at, reverse=True)
+    async def list_runs(self, prefix: str = "") -> list[RunInfo]:
+        runs = [standing.info for standing in await self._look_up(prefix, exact=False)]
+        return sorted(runs, key=lambda info: info.created_at, reverse=True)
 
     async def delete(self, run_id: str) -> None:
         try:
@@ -138,18 +139,18 @@ class LocalStore(ABC):
             self._let_go(claim)
 
     async def _standing(self, run_id: str) -> Standing:
-        for standing in await self._look_up(run_id):
+        for standing in await self._look_up(run_id, exact=True):
             return standing
         raise RunNotFoundError(f"There is no run {run_id!r} in {self.path}. `crewrt runs list` shows what is there.")
 
-    async def _look_up(self, run_id: str | None) -> list[Standing]:
+    async def _look_up(self, run_id: str, *, exact: bool) -> list[Standing]:
         if not self.path.exists():
             return []
         async with self._using():
             if self._writer is not None:
                 await self.queue(None)  # our own earlier writes come first
             held = set(self._claims)
-            standings = await self._standings(run_id)
+            standings = await self._standings(run_id, exact=exact)
             running = [standing for standing in standings if standing.info.status == "running"]
             ours = {claim.holder for claim in held | self._claims} if running else set()
             owners = {standing.holder.partition("/")[0] for standing in running} - {self.owner}

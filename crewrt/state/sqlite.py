@@ -145,9 +145,9 @@ class SqliteStore(LocalStore):
         half = len(batch) // 2  # the batch is too large, or one write's fault must not fail the others
         return [*await self._write(batch[:half]), *await self._write(batch[half:])]
 
-    async def _standings(self, run_id: str | None) -> list[Standing]:
-        where, values = ("", ()) if run_id is None else ("WHERE run_id = ?", (run_id,))
-        rows = await self._db.execute_fetchall(_STANDINGS + where, values)
+    async def _standings(self, run_id: str, *, exact: bool) -> list[Standing]:
+        last = run_id if exact else run_id + chr(0x10FFFF)
+        rows = await self._db.execute_fetchall(_STANDINGS + "WHERE run_id BETWEEN ? AND ?", (run_id, last))
         return [
             Standing(RunInfo(**dict(zip(RunInfo.model_fields, row, strict=False))), row[-2], row[-1]) for row in rows
         ]

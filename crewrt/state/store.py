@@ -38,8 +38,8 @@ class Store(Protocol):
     async def read(self, run_id: str) -> tuple[RunInfo, Header, list[Record]]:
         """Raises `RunNotFoundError`."""
 
-    async def list_runs(self) -> list[RunInfo]:
-        """The newest first."""
+    async def list_runs(self, prefix: str = "") -> list[RunInfo]:
+        """Those whose id starts with `prefix`, the newest first."""
 
     async def delete(self, run_id: str) -> None:
         """Raises `RunConflictError` for a run that is in progress."""

@@ -53,6 +53,7 @@ async def test_any_text_is_an_id_of_its_own(store, tmp_path):
 
     assert [await paths(store, run_id) for run_id in ids] == [[number] for number in range(len(ids))]
     assert [info.run_id for info in await store.list_runs()] == ids[::-1]
+    assert [info.run_id for info in await store.list_runs("a")] == ["a_b", "a b", "a"]
     assert [path.name for path in tmp_path.iterdir()] == ["store"]
 
 

@@ -1,0 +1,151 @@
+"""Copy a flow's state, find what a method changed in it, and apply such changes without touching the original."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any, Literal
+from uuid import UUID
+
+from pydantic import BaseModel
+
+Path = tuple[Any, ...]
+Change = tuple[Literal["set", "delete", "create", "extend", "add", "remove"], Path, Any]
+"""`create` puts an empty container where there is none; `extend` is for lists, `add` and `remove` for sets."""
+
+ABSENT: Any = object()
+
+_ATOMS = frozenset({str, int, float, bool, type(None), bytes, Decimal, UUID, datetime, date, time, timedelta})
+
+
+def parts_of(value: Any) -> Mapping[Any, Any] | None:
+    """The named parts of a dict, model or dataclass."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, BaseModel):
+        return {**value.__dict__, **value.__pydantic_extra__} if value.__pydantic_extra__ else value.__dict__
+    if fields := getattr(type(value), "__dataclass_fields__", None):
+        return {name: getattr(value, name) for name in fields}
+    return None
+
+
+def clone(value: Any) -> Any:
+    """Copy the containers. Any other object, such as a client, is shared."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if kind is list:
+        return value.copy() if _ATOMS.issuperset(map(type, value)) else [clone(item) for item in value]
+    if kind is tuple:
+        return tuple(map(clone, value))
+    if isinstance(value, set | deque | bytearray | list):
+        return copy(value)
+    if (parts := parts_of(value)) is None:
+        return value
+    duplicate = value.copy() if kind is dict else copy(value)
+    if not _ATOMS.issuperset(map(type, parts.values())):
+        for key, item in parts.items():
+            _put(duplicate, key, clone(item))
+    return duplicate
+
+
+def differences(old: Any, new: Any, path: Path = ()) -> Iterator[Change]:
+    """The values in the changes are copies."""
+    kind = type(new)
+    if old is ABSENT and kind in (list, dict, set):  # so that two methods may both begin it
+        yield "create", path, kind()
+        old = kind()
+    if type(old) is not kind:
+        yield "set", path, clone(new)
+    elif kind is list and len(new) >= len(old):
+        yield from _list_differences(old, new, path)
+    elif kind is set:
+        if old - new:
+            yield "remove", path, old - new
+        if new - old:
+            yield "add", path, new - old
+    elif kind in _ATOMS or (parts := parts_of(new)) is None:
+        if not _equal(old, new):
+            yield "set", path, clone(new)
+    elif len(parts) < 64 or not _equal(old, new):  # a large one is compared in one go first
+        before = parts_of(old) or {}
+        for key, item in parts.items():
+            if (earlier := before.get(key, ABSENT)) is not item:
+                yield from differences(earlier, item, (*path, key))
+        for key in before.keys() - parts.keys():
+            yield "delete", (*path, key), None
+
+
+def _list_differences(old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
+    if len(new) > len(old):
+        is_appended = _equal(old, new[: len(old)])
+        yield ("extend", path, clone(new[len(old) :])) if is_appended else ("set", path, clone(new))
+    elif not _equal(old, new):
+        for index, (earlier, item) in enumerate(zip(old, new, strict=True)):
+            if not _equal(earlier, item):
+                yield from differences(earlier, item, (*path, index))
+
+
+def _equal(one: Any, other: Any) -> bool:
+    try:
+        return one is other or bool(one == other)
+    except (TypeError, ValueError):  # arrays and the like compare item by item
+        return False
+
+
+def applied(state: Any, changes: Sequence[Change]) -> Any:
+    """A new state that shares all that did not change with the old one."""
+    root = [state]
+    owned: dict[int, Any] = {}
+
+    def own(holder: Any, key: Any) -> Any:
+        value = value_at(holder, (key,))
+        if id(value) not in owned:
+            value = value.copy() if type(value) in (dict, list, set) else copy(value)
+            owned[id(value)] = value
+            _put(holder, key, value)
+        return value
+
+    for action, path, value in changes:
+        holder, key = root, 0
+        for step in path:
+            holder, key = own(holder, key), step
+        if action == "set" or (action == "create" and value_at(holder, (key,)) is ABSENT):
+            _put(holder, key, value)
+        elif action == "delete":
+            _remove(holder, key)
+        elif action != "create":
+            getattr(own(holder, key), _METHODS[action])(value)
+    return root[0]
+
+
+_METHODS = {"extend": "extend", "add": "update", "remove": "difference_update"}
+
+
+def value_at(value: Any, path: Path) -> Any:
+    for key in path:
+        value = value[key] if type(value) is list else (parts_of(value) or {}).get(key, ABSENT)
+    return value
+
+
+def _put(holder: Any, key: Any, value: Any) -> None:
+    if isinstance(holder, dict | list):
+        holder[key] = value
+    elif isinstance(holder, BaseModel):
+        _storage(holder, key)[key] = value
+    else:
+        object.__setattr__(holder, key, value)
+
+
+def _remove(holder: Any, key: Any) -> None:
+    (_storage(holder, key) if isinstance(holder, BaseModel) else holder).pop(key, None)
+
+
+def _storage(model: BaseModel, key: str) -> dict[str, Any]:
+    extra = model.__pydantic_extra__
+    return model.__dict__ if extra is None or key in model.__dict__ or key in type(model).model_fields else extra
+
+
+def name_of(path: Path) -> str:
+    return "state" + "".join(f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]" for key in path)

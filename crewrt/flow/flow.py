@@ -1,0 +1,354 @@
+"""`Flow`: methods that trigger each other, around one state."""
+
+import inspect
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from copy import copy
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack, get_args, get_origin
+from uuid import UUID
+
+from pydantic import BaseModel, create_model
+
+from crewrt.errors import AnswerError, ConfigurationError, HumanFeedbackPending, RunConflictError
+from crewrt.flow import saving
+from crewrt.flow.changes import clone, parts_of
+from crewrt.flow.codec import build, pack, unpack
+from crewrt.flow.decorators import mark, marks_of
+from crewrt.flow.graph import Graph
+from crewrt.flow.history import History
+from crewrt.flow.kickoff import FlowRun
+from crewrt.flow.method import MethodRun
+from crewrt.flow.state import Merge, SharedState
+from crewrt.runnable import Answers, LiveOptions, Runnable, Starter, as_checkpoint
+from crewrt.runtime.blocking import block_on
+from crewrt.runtime.run import Guest, new_run_id, outcome
+from crewrt.runtime.scope import active_scope, current_scope
+
+if TYPE_CHECKING:
+    from crewrt.flow.people import HumanFeedbackResult, PendingFeedbackContext
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+_SETTINGS = ("verbose", "budget", "max_method_calls", "input_provider", "human_input_provider", "confirmation_handler")
+
+
+class Flow(Runnable[Any], Generic[S]):
+    """Subclass `Flow`, or `Flow[Model]` for a typed state. An instance is one run, so make one for each.
+
+    Each setting may be a class attribute or a keyword. Other keywords are first values of the state.
+    """
+
+    run_kind: ClassVar[str] = "flow"
+    accepted_options: ClassVar[frozenset[str]] = Runnable.accepted_options | {"restore_from_state_id"}
+
+    name: str | None = None
+    initial_state: Any = None
+    """A model class or instance, or a dict."""
+    state_merge: Mapping[str, Merge] = {}
+    state_version: int = 1
+    """Raise it when a field changes its meaning, and older runs are refused."""
+    max_method_calls: int = 100
+    checkpoint: Any = None
+    persistence: Any = None
+    """A checkpoint from which `inputs={"id": ...}` also loads that id's last state."""
+    streaming = False
+    verbose = False
+    budget: Any = None
+    input_provider: Any = None
+    human_input_provider: Any = None
+    confirmation_handler: Any = None
+
+    _graph: ClassVar[Graph]
+    _state_model: ClassVar[type[BaseModel] | None] = None
+    _running = False
+    _run_id: str | None = None
+    _pending: HumanFeedbackPending | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        own = vars(cls)
+        if isinstance(own.get("stream"), bool):
+            cls.streaming = own["stream"]
+            del cls.stream
+        for name in _SETTINGS:  # a function is a setting here, not a method
+            if inspect.isfunction(own.get(name)) and not marks_of(own[name]):
+                setattr(cls, name, staticmethod(own[name]))
+        cls._graph = Graph(cls)
+        for name in cls._graph.methods.keys() & {"kickoff", "state", "name", "checkpoint", "persistence", *_SETTINGS}:
+            raise ConfigurationError(f"Flow uses the name {name!r} itself. Rename the method {cls.__name__}.{name}.")
+        for method in cls._graph.methods.values():
+            cls.persistence = marks_of(method.function).get("persistence", cls.persistence)
+        cls._state_model = _model_of(cls)
+
+    def __init__(
+        self, persistence: Any = None, *, checkpoint: Any = None, stream: bool | None = None, **values: Any
+    ) -> None:
+        for name in values.keys() & _SETTINGS:
+            setattr(self, name, values.pop(name))
+        self.streaming = self.streaming if stream is None else stream
+        self.persistence = as_checkpoint(persistence or self.persistence)
+        self.checkpoint = as_checkpoint(self.persistence or self.checkpoint if checkpoint is None else checkpoint)
+        initial = values.pop("initial_state", self.initial_state)
+        self._keywords = set(values)
+        values = clone({**(parts_of(initial) or {}), **values})
+        model = self._state_model
+        id_field = model.model_fields["id"] if model else None
+        self._owns_id = not values.get("id") and (id_field is None or id_field.annotation in (str, UUID))
+        self._fresh_id = new_run_id()
+        if self._owns_id:
+            values["id"] = self._id_of(self._fresh_id)
+        self._shared = self._share(model.model_construct(**values) if model else values)
+        self._history = History()
+
+    @property
+    def state(self) -> S:
+        """In a method, that method's view; elsewhere, what the finished methods have made of it."""
+        step = self._method_in_progress()
+        if step is None:
+            return self._shared.outside_view()  # type: ignore[no-any-return]
+        if step.view is None:
+            step.view = step.kickoff.state.view_of(step.firing.base)
+        return step.view  # type: ignore[no-any-return]
+
+    @property
+    def flow_id(self) -> str:
+        return str((parts_of(self._shared.version.value) or {}).get("id") or self._run_id or "")
+
+    @property
+    def run_name(self) -> str:
+        return self.name or type(self).__name__
+
+    @property
+    def execution_trace(self) -> list[dict[str, Any]]:
+        return list(self._history.trace)
+
+    @property
+    def method_outputs(self) -> list[Any]:
+        return [entry["output"] for entry in self._history.trace]
+
+    @property
+    def method_execution_counts(self) -> dict[str, int]:
+        return dict(Counter(entry["method_name"] for entry in self._history.trace))
+
+    @property
+    def completed_methods(self) -> list[str]:
+        return list(self.method_execution_counts)
+
+    @property
+    def input_history(self) -> list[dict[str, Any]]:
+        step = self._method_in_progress()
+        return [*self._history.inputs, *(step.inputs if step else ())]
+
+    @property
+    def human_feedback_history(self) -> "list[HumanFeedbackResult]":
+        return list(self._history.feedback)
+
+    @property
+    def last_human_feedback(self) -> "HumanFeedbackResult | None":
+        return self._history.feedback[-1] if self._history.feedback else None
+
+    @property
+    def pending_feedback(self) -> "PendingFeedbackContext | None":
+        return self._pending.context if self._pending else None
+
+    def ask(self, message: str, *, metadata: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
+        """Ask a person, and get their text, or None after `timeout` seconds. Await it in an async method.
+
+        If the run pauses for the answer, the method runs again from its top, with its writes to the state undone.
+        """
+        from crewrt.flow.people import Input, read_input
+
+        step = self._inside("ask")
+
+        async def asking() -> Any:
+            answer = await outcome(Guest(current_scope() or step, Input(self, message, metadata or {}, timeout)))
+            response = read_input(answer["answer"])
+            entry = {"message": message, "response": response.text, "method_name": step.label, "metadata": metadata}
+            step.inputs.append({**entry, "response_metadata": response.metadata, "timestamp": datetime.now(UTC)})
+            return response.text
+
+        return asking() if step.firing.method.is_async else block_on(asking, "self.ask")
+
+    def kickoff_crew(self, crew: Runnable[Any], first: Any = None, /, **options: Any) -> Any:
+        """Kick off a crew or agent with this flow's input files. Await it in an async method."""
+        step = self._inside("kickoff_crew")
+        files = {**step.kickoff.request.get("input_files", {}), **(options.pop("input_files", None) or {})}
+        kickoff = crew.kickoff if step.firing.method.is_async else crew.kickoff_sync
+        return kickoff(first, input_files=files or None, **options)
+
+    async def resume(
+        self,
+        feedback: Any = None,
+        answers: Answers | None = None,
+        *,
+        takeover: bool = False,
+        **options: Unpack[LiveOptions],
+    ) -> Any:
+        """Continue this instance's run, with the answer to its one open request if it has one.
+
+        On a new instance, pass the run's id or its `HumanFeedbackPending` instead, as for a crew.
+        """
+        return await self._finish(self._resumer(feedback, answers, takeover, options))
+
+    resume_async = resume
+
+    @classmethod
+    async def from_state(cls, flow_id: str, checkpoint: Any = None, **settings: Any) -> Self:
+        """An instance with the saved state and history of that id's latest run, which `resume` continues."""
+        from crewrt.runtime.answers import open_requests
+
+        flow = cls(**settings)
+        flow.checkpoint = as_checkpoint(checkpoint) or flow.checkpoint
+        run_id = flow._run_id = await saving.latest_run(flow, flow_id)
+        state, flow._history, journal = await saving.load(flow, run_id)
+        flow._shared = flow._share(state)
+        if requests := open_requests(journal):
+            callback_info = next((request.callback_info for request in requests if request.callback_info), None)
+            flow._note_pause(HumanFeedbackPending(run_id=run_id, requests=requests, callback_info=callback_info))
+        return flow
+
+    @classmethod
+    async def from_pending(cls, flow_id: str, checkpoint: Any = None, **settings: Any) -> Self:
+        flow = await cls.from_state(flow_id, checkpoint, **settings)
+        if flow._pending is None:
+            raise RunConflictError(f"Flow {flow_id!r} is not waiting for anyone. To continue it, use from_state.")
+        return flow
+
+    def to_execution_data(self) -> dict[str, Any]:
+        """The state and history as JSON data, for `reload`."""
+        history = self._history
+        data = {"state": dict(parts_of(self.state) or {}), "execution_trace": history.trace}
+        data |= {"human_feedback_history": history.feedback, "input_history": history.inputs}
+        summary = {"id": self.flow_id, "flow_name": self.run_name, "completed_methods": self.completed_methods}
+        return summary | {name: pack(value, name) for name, value in data.items()}
+
+    def reload(self, data: Mapping[str, Any]) -> None:
+        """Take the state and history from `to_execution_data`. A kickoff after it starts from that state."""
+        state = unpack(data["state"])
+        self._shared = self._share(build(self._state_model, state) if self._state_model else state)
+        names = ("execution_trace", "human_feedback_history", "input_history")
+        self._history = History(*(unpack(data[name]) for name in names))
+
+    def plot(self, filename: "str | os.PathLike[str]" = "flow.html") -> Path:
+        """Write the graph as one HTML file that works offline."""
+        from crewrt.flow.plot import to_html
+
+        path = Path(filename if str(filename).lower().endswith((".html", ".htm")) else f"{filename}.html").absolute()
+        path.write_text(to_html(get_flow_structure(self)), "utf-8")
+        return path
+
+    def to_mermaid(self) -> str:
+        from crewrt.flow.plot import to_mermaid
+
+        return to_mermaid(get_flow_structure(self))
+
+    def plan_run(self, options: Mapping[str, Any]) -> FlowRun:
+        if not getattr(self, "_graph", None) or not self._graph.starts:
+            raise ConfigurationError(f"{self.run_name} has nowhere to begin. Decorate a method with @start().")
+        if not hasattr(self, "_shared"):
+            raise ConfigurationError(f"{self.run_name}.__init__ must call super().__init__().")
+        return FlowRun(self, options)
+
+    def _new_run_id(self, options: Mapping[str, Any]) -> str:
+        """The run is named after the state's id, so that `from_pending(flow.state.id)` finds it."""
+        if (given := options.get("inputs", {}).get("id")) is not None or not self._owns_id:
+            return saving.new_run_for(self.flow_id if given is None else given)
+        if self._run_id is not None:
+            self._fresh_id = new_run_id()
+        return self._fresh_id
+
+    def _for_one_run(self) -> Self:
+        twin = copy(self)
+        twin._fresh_id, twin._run_id, twin._running = new_run_id(), None, False
+        twin._shared = self._share(clone(self.state))
+        return twin
+
+    def _id_of(self, run_id: str) -> Any:
+        is_uuid = self._state_model is not None and self._state_model.model_fields["id"].annotation is UUID
+        return UUID(self._fresh_id) if is_uuid else run_id
+
+    def _store_request(self, request: dict[str, Any]) -> dict[str, Any]:
+        return pack(request, "kickoff")  # type: ignore[no-any-return]
+
+    def _load_request(self, stored: dict[str, Any]) -> dict[str, Any]:
+        return unpack(stored)  # type: ignore[no-any-return]
+
+    def _resumer(self, run: Any, answers: Answers | None, takeover: bool, given: Mapping[str, Any]) -> Starter:
+        if self._run_id is None or isinstance(run, HumanFeedbackPending) or run == self._run_id:
+            if run is None:
+                raise ConfigurationError("This instance has no run to resume. Get one with from_pending or from_state.")
+            return super()._resumer(run, answers, takeover, given)
+        if run is not None and run != self.flow_id:
+            waiting = [request.id for request in self._pending.requests] if self._pending else []
+            if not waiting:
+                raise RunConflictError(f"Flow {self.flow_id!r} is not waiting for feedback. Call resume() with none.")
+            if len(waiting) > 1:
+                raise AnswerError(f"The requests {waiting} are open. Say which is which: resume(answers={{id: ...}}).")
+            answers = {waiting[0]: run, **(answers or {})}
+        return super()._resumer(self._pending or self._run_id, answers, takeover, given)
+
+    def _note_pause(self, pending: HumanFeedbackPending) -> None:
+        from crewrt.flow.people import PendingFeedbackContext, context_for
+
+        request = pending.requests[0]
+        key = request.path.split("/")[1]
+        method = self._graph.methods.get(key.partition(":")[0])
+        if method and method.feedback and key.endswith(".feedback"):
+            output = next(e["output"] for e in self._history.trace if e["key"] == key.removesuffix(".feedback"))
+            pending.context = context_for(self, method.name, output, method.feedback)
+        else:
+            details = key.partition(":")[0], request.output, request.message
+            pending.context = PendingFeedbackContext(
+                self.flow_id, type(self).__name__, *details, metadata=request.metadata
+            )
+        self._pending = pending
+
+    def _share(self, state: Any) -> SharedState:
+        fields = self._state_model.model_fields.items() if self._state_model else ()
+        declared = {name: rule for name, field in fields for rule in field.metadata if isinstance(rule, Merge)}
+        return SharedState(state, {**declared, **self.state_merge})
+
+    def _method_in_progress(self) -> MethodRun | None:
+        scope = active_scope.get()
+        while scope is not None and not (type(scope) is MethodRun and scope.kickoff.flow is self):
+            scope = scope.parent
+        return scope
+
+    def _inside(self, name: str) -> MethodRun:
+        if (step := self._method_in_progress()) is None:
+            raise ConfigurationError(f"flow.{name}() works only inside a method of a flow that is running.")
+        return step
+
+
+def persist(persistence: Any = None, verbose: bool = False) -> Callable[[T], T]:
+    """Save a flow's runs, in `.checkpoints` or the given store. On a method it applies to the whole flow too."""
+    if isinstance(persistence, type) or inspect.isfunction(persistence):  # written without parentheses
+        return persist()(persistence)
+
+    def apply(target: Any) -> Any:
+        if not isinstance(target, type):
+            return mark(target, persistence=persistence or True)
+        target.persistence = persistence or True  # type: ignore[attr-defined]
+        target.verbose = target.verbose or verbose  # type: ignore[attr-defined]
+        return target
+
+    return apply
+
+
+def get_flow_structure(flow: "Flow[Any] | type[Flow[Any]]") -> dict[str, Any]:
+    """The methods as `nodes`, and what triggers what as `edges`."""
+    return flow._graph.structure()
+
+
+def _model_of(cls: "type[Flow[Any]]") -> type[BaseModel] | None:
+    initial = vars(cls).get("initial_state")
+    bases = [base for base in vars(cls).get("__orig_bases__", ()) if issubclass(get_origin(base) or object, Flow)]
+    candidates = [*(argument for base in bases for argument in get_args(base)), initial, type(initial)]
+    model = next((each for each in candidates if isinstance(each, type) and issubclass(each, BaseModel)), None)
+    if model is None:
+        return cls._state_model
+    return model if "id" in model.model_fields else create_model(model.__name__, __base__=model, id=(str, ""))

@@ -1,0 +1,137 @@
+"""The step that runs a flow: it feeds the scheduler, from the journal first and then from live methods."""
+
+import asyncio
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from crewrt import events
+from crewrt.errors import FlowLimitError, HumanFeedbackPending, RunConflictError
+from crewrt.flow.history import History
+from crewrt.flow.method import Completion, MethodRun
+from crewrt.flow.saving import Beginning, completions_in
+from crewrt.flow.scheduler import Firing, Scheduler
+from crewrt.runtime.journal import describe_value, fingerprint_of
+from crewrt.runtime.scope import Cast
+from crewrt.runtime.step import Pause, Step, task_group
+
+if TYPE_CHECKING:
+    from crewrt.flow.flow import Flow
+
+
+class FlowRun(Step[Any]):
+    kind = "flow"
+    completed_type = "flow_finished"
+
+    next_order = 0
+    _last_output: Any = None
+    _paused = False
+
+    def __init__(self, flow: "Flow[Any]", options: Mapping[str, Any]) -> None:
+        self.flow, self.label, self.request = flow, flow.run_name, options
+        self.inputs: dict[str, Any] = dict(options.get("inputs", {}))
+        self.scheduler = Scheduler(flow._graph)
+
+    @property
+    def source(self) -> object:
+        return self.flow
+
+    @cached_property
+    def inputs_fingerprint(self) -> str:
+        return fingerprint_of(describe_value(self.inputs))
+
+    def enter(self) -> None:
+        flow = self.flow
+        own = {
+            name: value for name in ("confirmation_handler", "human_input_provider") if (value := getattr(flow, name))
+        }
+        self.cast = Cast(None, None, None, {}, {**own, **self.cast.options})
+        self.verbose, self.budget = flow.verbose, flow.budget
+
+    async def execute(self) -> Any:
+        flow = self.flow
+        if flow._running:
+            raise RunConflictError(f"This {self.label} is running already. An instance is one run: make one for each.")
+        flow._running = True
+        try:
+            flow._run_id, flow._pending = self.run.run_id, None
+            self.state = flow._shared = flow._share(await Beginning(self).perform(self, "begin"))
+            self.history = flow._history = History()
+            self._stamp(self.scheduler.begin(self.inputs))
+            await self._replay_finished()
+            await self._perform_open()
+        finally:
+            flow._running = False
+        return self._last_output
+
+    def complete(self, firing: Firing, completion: Completion, view: Any) -> list[Firing]:
+        """Nothing here waits, so the state, the scheduler and the journal all see completions in one order."""
+        self.state.commit(completion.changes, completion.method, firing.base, view)
+        self.history.add(completion, firing.key)
+        self.next_order, self._last_output = max(self.next_order, completion.order + 1), completion.output
+        return self._stamp(self.scheduler.complete(firing, completion.output, completion.label))
+
+    def _stamp(self, firings: list[Firing]) -> list[Firing]:
+        for firing in firings:
+            firing.base = self.state.version
+        return firings
+
+    async def _replay_finished(self) -> None:
+        journal = self.run.journal
+        for count, (key, record) in enumerate(completions_in(journal, self.path) if journal.is_resumed else ()):
+            is_same = record.get("fingerprint", self.inputs_fingerprint) == self.inputs_fingerprint
+            if is_same and (firing := self.scheduler.open.get(key)):
+                await MethodRun(self, firing).perform(self, key)
+            if count % 64 == 63:
+                await asyncio.sleep(0)
+
+    async def _perform_open(self) -> None:
+        firings = list(self.scheduler.open.values())
+        while len(firings) == 1:  # a lone method needs no task
+            firings = await self._perform(firings[0])
+        if firings:
+            async with task_group() as group:
+                for firing in firings:
+                    group.create_task(self._follow(firing, group))
+        if self._paused:
+            raise Pause
+
+    async def _follow(self, firing: Firing, group: asyncio.TaskGroup) -> None:
+        while len(firings := await self._perform(firing)) == 1:
+            firing = firings[0]
+        for each in firings:
+            group.create_task(self._follow(each, group))
+
+    async def _perform(self, firing: Firing) -> list[Firing]:
+        """Run one method, and return what may start next. After a pause, that is only the asking of a person."""
+        method, limit = firing.method, self.flow.max_method_calls
+        if not firing.asks and firing.number >= limit:
+            raise FlowLimitError(
+                f"{self.label}.{method.name} was triggered more than max_method_calls={limit} times. "
+                "Give its cycle a way out, or raise the limit."
+            )
+        step = MethodRun(self, firing)
+        try:
+            await step.perform(self, firing.key)
+        except Pause:
+            self._paused = True
+            return []
+        fired = [each for each in step.fired if each.asks] if self._paused else step.fired
+        await asyncio.sleep(0)  # methods that never wait must not hold the loop
+        return fired
+
+    def pause_result(self, pending: HumanFeedbackPending) -> Any:
+        self.flow._note_pause(pending)
+        return pending
+
+    def emit_started(self) -> None:
+        self.emit(events.FlowStartedEvent, flow_name=self.label, inputs=self.inputs)
+
+    def emit_completed(self, result: Any) -> None:
+        self.emit(events.FlowFinishedEvent, flow_name=self.label, result=result, state=self.state.version.value)
+
+    def emit_failed(self, error: str) -> None:
+        self.emit(events.FlowFailedEvent, flow_name=self.label, error=error)
+
+    def emit_paused(self) -> None:
+        self.emit(events.FlowPausedEvent, flow_name=self.label, flow_id=self.flow.flow_id)

@@ -1,0 +1,127 @@
+"""One run of one flow method, as a step. Its output, route and changes to the state commit as one record."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from crewrt import events
+from crewrt.flow.changes import Change, name_of
+from crewrt.flow.codec import pack, unpack
+from crewrt.flow.decorators import label_of
+from crewrt.flow.scheduler import Firing
+from crewrt.runtime.journal import Record
+from crewrt.runtime.step import Step
+from crewrt.threads import call_user
+
+if TYPE_CHECKING:
+    from crewrt.flow.kickoff import FlowRun
+
+
+@dataclass(slots=True)
+class Completion:
+    method: str
+    output: Any
+    label: str | None = None
+    asks: bool = False
+    inputs: list[dict[str, Any]] = field(default_factory=list)
+    """What people told it through `ask()`."""
+    changes: list[Change] = field(default_factory=list)
+    order: int = 0
+    """Its place among the run's completions, which a resume must keep."""
+
+    def to_record(self) -> dict[str, Any]:
+        record = {
+            "order": self.order,
+            "method": self.method,
+            "output": pack(self.output, f"The result of {self.method}"),
+        }
+        changes = [
+            [action, pack(list(path), "A key"), pack(value, name_of(path))] for action, path, value in self.changes
+        ]
+        optional = {"label": self.label, "asks": self.asks, "inputs": pack(self.inputs, "An input"), "changes": changes}
+        return record | {name: value for name, value in optional.items() if value or value == ""}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Completion":
+        changes = [(action, tuple(unpack(path)), unpack(value)) for action, path, value in record.get("changes", ())]
+        unpacked = {"output": unpack(record["output"]), "inputs": unpack(record.get("inputs", [])), "changes": changes}
+        return cls(**{**record, **unpacked})
+
+
+class MethodRun(Step[Completion]):
+    kind = "method"
+    completed_type = "method_execution_finished"
+    replayable = True
+
+    view: Any = None
+    """The state as this method sees it, once it has asked for it."""
+    fired: list[Firing]
+    _stored: Any = None
+
+    def __init__(self, kickoff: "FlowRun", firing: Firing) -> None:
+        self.kickoff, self.firing, self.label = kickoff, firing, firing.method.name
+        self.inputs: list[dict[str, Any]] = []
+
+    @property
+    def source(self) -> object:
+        return self.kickoff.flow
+
+    def fingerprint(self) -> str:
+        return self.kickoff.inputs_fingerprint
+
+    async def execute(self) -> Completion:
+        firing, flow = self.firing, self.kickoff.flow
+        method = firing.method
+        if self.run.journal.claim is not None:
+            self.record("start")
+        if firing.asks:
+            from crewrt.flow.people import collect_feedback
+
+            assert method.feedback is not None
+            result = await collect_feedback(self, flow, method.feedback, firing.argument)
+            label = result.outcome or (label_of(result.output) if method.is_router else None)
+            return Completion(method.name, result, label, asks=True)
+        arguments = (flow, firing.argument) if method.parameter else (flow,)
+        output = await (method.function(*arguments) if method.is_async else call_user(method.function, *arguments))
+        return Completion(method.name, output, label_of(output) if method.is_router else None, inputs=self.inputs)
+
+    def settle(self, result: Completion) -> None:
+        if self.view is not None:
+            result.changes = self.kickoff.state.resolve(self.firing.base, self.view, self.label)
+        result.order = self.kickoff.next_order
+        if self.run.journal.claim is not None:  # before the merge, so that a value that can't be stored changes nothing
+            self._stored = result.to_record()
+        self.fired = self.kickoff.complete(self.firing, result, self.view)
+
+    def _replay(self, record: Record) -> Completion:
+        result = super()._replay(record)
+        self.fired = self.kickoff.complete(self.firing, result, None)
+        return result
+
+    def encode(self, result: Completion) -> Any:
+        return self._stored
+
+    def decode(self, value: Any) -> Completion:
+        return Completion.from_record(value)
+
+    def emit_started(self) -> None:
+        if self.firing.asks:
+            super().emit_started()
+        else:
+            self._emit(events.MethodExecutionStartedEvent, params=self.firing.argument, state=self.firing.base.value)
+
+    def emit_completed(self, result: Completion) -> None:
+        if self.firing.asks:
+            super().emit_completed(result)
+        else:
+            self._emit(
+                events.MethodExecutionFinishedEvent, result=result.output, state=self.kickoff.state.version.value
+            )
+
+    def emit_failed(self, error: str) -> None:
+        self._emit(events.MethodExecutionFailedEvent, error=error)
+
+    def emit_paused(self) -> None:
+        self._emit(events.MethodExecutionPausedEvent)
+
+    def _emit(self, cls: "type[events.BaseEvent]", **fields: Any) -> None:
+        self.emit(cls, flow_name=self.kickoff.label, method_name=self.label, **fields)

@@ -1,0 +1,165 @@
+"""How a flow's run begins, and how its state is read back from a store."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from crewrt import state as stores
+from crewrt.definition import list_problems
+from crewrt.errors import ConfigurationError, ResumeMismatchError, RunNotFoundError
+from crewrt.flow.changes import applied, clone, parts_of
+from crewrt.flow.codec import build, pack, unpack
+from crewrt.flow.history import History
+from crewrt.flow.method import Completion
+from crewrt.runtime.journal import Journal, Record
+from crewrt.runtime.step import Step
+
+if TYPE_CHECKING:
+    from crewrt.flow.flow import Flow
+    from crewrt.flow.kickoff import FlowRun
+
+
+class Beginning(Step[Any]):
+    """Its result is the first state. It is recorded, since defaults may hold the time or a random number."""
+
+    kind = "step"
+    label = "state"
+    replayable = True
+
+    def __init__(self, kickoff: "FlowRun") -> None:
+        self._kickoff, self._flow = kickoff, kickoff.flow
+
+    def fingerprint(self) -> str:
+        return self._kickoff.inputs_fingerprint
+
+    def observed(self) -> bool:
+        return False
+
+    async def execute(self) -> Any:
+        flow, inputs = self._flow, self._kickoff.inputs
+        values = dict(parts_of(flow._shared.outside_view()) or {})
+        if source := self._kickoff.request.get("restore_from_state_id"):
+            values |= parts_of((await load(flow, await latest_run(flow, source)))[0]) or {}
+        elif flow.persistence and "id" in inputs and (earlier := await self._earlier_run(str(inputs["id"]))):
+            values |= parts_of((await load(flow, earlier))[0]) or {}
+        values |= clone(inputs)
+        if "id" not in inputs and flow._owns_id:
+            values["id"] = flow._id_of(self.run.run_id) if "/" not in self._kickoff.path else flow.flow_id
+        return _validated(flow, values, {*inputs, *flow._keywords})
+
+    async def _earlier_run(self, flow_id: str) -> str | None:
+        try:
+            return await latest_run(self._flow, flow_id, besides=self.run.run_id)
+        except RunNotFoundError:
+            return None
+
+    async def perform(self, parent: Any, key: str) -> Any:
+        return clone(await super().perform(parent, key))  # the journal may hold the original
+
+    def encode(self, result: Any) -> Any:
+        flow = self._flow
+        state = pack(dict(parts_of(result) or {}), "state")
+        return {"state": state, "methods": flow._graph.outline, "state_version": flow.state_version}
+
+    def decode(self, value: Any) -> Any:
+        _check_outline(self._flow, value, self.run.run_id)
+        return _first_state(self._flow, value)
+
+
+def _validated(flow: "Flow[Any]", values: dict[str, Any], given: set[str]) -> Any:
+    """Only what was given is validated: defaults and what methods wrote never were."""
+    model = flow._state_model
+    if model is None:
+        return values
+    fields = model.model_fields
+    checked = {key: v for key, v in values.items() if key in given or key not in fields or fields[key].is_required()}
+    try:
+        state = model.model_validate(checked, by_name=True)
+    except ValidationError as error:
+        raise ConfigurationError(f"The state of {flow.run_name} is not valid. {list_problems(error)}") from None
+    aliased = {name for name, field in fields.items() if field.alias in given}
+    kept = {
+        key: values[key] for key in values.keys() - checked.keys() - aliased if values[key] is not fields[key].default
+    }
+    return state.model_copy(update=kept)
+
+
+def _first_state(flow: "Flow[Any]", saved: dict[str, Any]) -> Any:
+    if saved["state_version"] != flow.state_version:
+        raise ResumeMismatchError(
+            f"The run was saved with state_version {saved['state_version']}, and {flow.run_name} now has "
+            f"{flow.state_version}. Finish it with the old code, or start a new run."
+        )
+    values = unpack(saved["state"])
+    return values if flow._state_model is None else build(flow._state_model, values)
+
+
+def _check_outline(flow: "Flow[Any]", saved: dict[str, Any], run_id: str) -> None:
+    """New methods are fine. One that is gone, or that fires on something else, would change what the journal means."""
+    now, model = flow._graph.outline, flow._state_model
+    changes = [
+        f"the method {name} {'has another trigger or role' if name in now else 'is gone'}"
+        for name, outline in saved["methods"].items()
+        if now.get(name) != outline
+    ]
+    if model is not None and model.model_config.get("extra") != "allow":
+        changes += [f"the state field {name} is gone" for name in saved["state"] if name not in model.model_fields]
+    if changes:
+        raise ResumeMismatchError(
+            f"Run {run_id!r} can't be resumed, as {flow.run_name} has changed: {'; '.join(changes)}. "
+            "Finish it with the old code, or start a new run."
+        )
+
+
+def completions_in(journal: Journal, flow_path: str) -> list[tuple[str, Record]]:
+    """The keys and records of a flow's finished methods, in the order that they finished."""
+    finished = [
+        (path.rpartition("/")[2], record)
+        for path, record in journal.latest.items()
+        if record["kind"] == "method" and record["op"] == "done" and path.rpartition("/")[0] == flow_path
+    ]
+    return sorted(finished, key=lambda entry: _order(entry[1]["value"]))
+
+
+def _order(value: Any) -> int:
+    return value.order if isinstance(value, Completion) else int(value["order"])
+
+
+async def latest_run(flow: "Flow[Any]", flow_id: str, *, besides: str | None = None) -> str:
+    """Each kickoff with `inputs={"id": flow_id}` is a run of its own, named `<flow_id>@<random>`."""
+    store = flow._saved_in().store
+    for run in await store.list_runs(flow_id):
+        is_ours = flow_id in (run.run_id, run.run_id.rpartition("@")[0]) and run.name == flow.run_name
+        if (
+            is_ours
+            and run.run_id != besides
+            and any(r["path"] == "flow/begin" for r in (await store.read(run.run_id))[2])
+        ):
+            return run.run_id
+    raise RunNotFoundError(f"The store has no run of {flow.run_name} with the id {flow_id!r}. Try `crewrt runs list`.")
+
+
+async def load(flow: "Flow[Any]", run_id: str) -> tuple[Any, History, Journal]:
+    """A saved run's latest state and its history, without running anything."""
+    _, header, records = await flow._saved_in().store.read(run_id)
+    journal, history = Journal(header), History()
+    journal.load(records)
+    changes = []
+    for key, record in completions_in(journal, "flow"):
+        completion = Completion.from_record(record["value"])
+        history.add(completion, key)
+        changes += completion.changes
+    return applied(_first_state(flow, journal.latest["flow/begin"]["value"]), changes), history, journal
+
+
+def new_run_for(flow_id: Any) -> str:
+    return f"{flow_id}@{os.urandom(8).hex()}"
+
+
+def JsonFlowPersistence(location: "str | os.PathLike[str] | None" = None) -> "stores.CheckpointConfig":
+    return stores.CheckpointConfig(location, provider=stores.JsonProvider())
+
+
+def SQLiteFlowPersistence(db_path: "str | os.PathLike[str] | None" = None) -> "stores.CheckpointConfig":
+    return stores.CheckpointConfig(db_path)

@@ -1,0 +1,238 @@
+import asyncio
+import json
+import threading
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from enum import Enum
+from typing import Annotated
+from uuid import UUID, uuid4
+from zoneinfo import ZoneInfo
+
+import pytest
+from pydantic import BaseModel, Field, SecretStr
+
+from crewrt import CrewOutput, RuntimeState, step
+from crewrt.errors import CheckpointError, ResumeMismatchError, StateConflictError
+from crewrt.flow import LAST, SUM, Counter, Flow, JsonFlowPersistence, SQLiteFlowPersistence, listen, persist, start
+from tests.builders import agent, crew, python
+
+
+class Item(BaseModel):
+    price: Decimal
+    tags: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+
+
+class Colour(Enum):
+    RED = 1
+
+
+class Shop(BaseModel):
+    token: UUID = Field(default_factory=uuid4)
+    count: Counter = 0
+    winner: Annotated[str, LAST] = ""
+    plain: int = 0
+    items: list[Item] = [Item(price=1), Item(price=2)]
+    log: list[str] = []
+    by_name: dict = {}
+
+
+def overlapping(write, base=Flow[Shop], **members):
+    def method(name):
+        async def body(self):
+            write(self.state, name)
+            await asyncio.sleep(0.002 if name == "b" else 0)
+
+        return start()(body)
+
+    import types
+
+    return types.new_class("Both", (base,), exec_body=lambda ns: ns.update(a=method("a"), b=method("b"), **members))
+
+
+async def test_overlapping_writes_merge(checkpoint):
+    def write(state, name):
+        state.count += 1
+        state.winner = name
+        state.log.append(name)
+        state.items["ab".index(name)].tags.add(name)
+        state.by_name[name] = 1
+        state.by_name.setdefault("shared", []).append(name)
+
+    cls = overlapping(write)
+    flow = cls(checkpoint=checkpoint)
+    await flow.kickoff()
+
+    state = flow.state
+    assert (state.count, state.winner, state.log) == (2, "b", ["a", "b"])
+    assert ([item.tags for item in state.items], state.by_name) == (
+        [{"a"}, {"b"}],
+        {"a": 1, "b": 1, "shared": ["a", "b"]},
+    )
+    assert (await cls.from_state(state.id, checkpoint)).state == state
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda state, name: setattr(state, "plain", state.plain + 1),
+        lambda state, name: state.items.clear() if name == "a" else state.items.append(Item(price=3)),
+        lambda state, name: state.items[0].tags.add("x") if name == "a" else state.items.pop(0),
+        lambda state, name: state.by_name.update(key=[1] if name == "a" else {"x": 1}),
+    ],
+)
+async def test_two_writes_to_one_value_name_both_methods_and_the_fix(write):
+    with pytest.raises(StateConflictError, match=r"a and b overlapped and both wrote state\..*Counter"):
+        await overlapping(write)().kickoff()
+
+
+async def test_a_dict_state_declares_its_merges_on_the_class():
+    flow = overlapping(lambda state, name: state.update(n=state.get("n", 0) + 1), Flow, state_merge={"n": SUM})()
+    await flow.kickoff()
+    assert flow.state["n"] == 2
+
+
+VALUES = {
+    "when": datetime(2030, 1, 2, 3, tzinfo=ZoneInfo("Europe/Oslo")),
+    "mixed": [date(2030, 1, 2), timedelta(days=-1, microseconds=1), uuid4(), Decimal("1.10"), b"\xff", (1, 2.0), None],
+    "nested": {1: {Item(price="2.5").price}, (1, 2): Item(price=3, tags={"a"}), "$": frozenset({Point(1.5)})},
+    "others": [Colour.RED, defaultdict(list, a=[1]), float("inf"), {"$": "uuid", "value": "not one"}],
+}
+
+
+async def test_state_inputs_and_outputs_come_back_with_their_types(checkpoint):
+    seen = []
+
+    class Typed(Flow):
+        @start()
+        async def write(self):
+            self.state["values"] = VALUES
+            return VALUES, await crew(agent(lambda messages: "text"), "MARK").kickoff()
+
+        @listen(write)
+        def read(self, result):
+            seen.append(
+                (repr(self.state["values"]), repr(result[0]), self.state["day"], type(result[1]), result[1].raw)
+            )
+            assert len(seen) > 1
+
+    with pytest.raises(AssertionError):
+        await Typed(checkpoint=checkpoint).kickoff({"day": date(2030, 1, 1)}, run_id="r")
+    flow = Typed(checkpoint=checkpoint)
+    await flow.resume("r")
+
+    assert seen == [(repr(VALUES), repr(VALUES), date(2030, 1, 1), CrewOutput, "text")] * 2
+    assert "MARK" not in (await RuntimeState.load(checkpoint, "r")).to_json()
+    other = Typed()
+    other.reload(json.loads(json.dumps(flow.to_execution_data())))
+    assert (other.state, other.completed_methods) == (flow.state, ["write", "read"])
+
+
+@pytest.mark.parametrize("value", [threading.Lock(), SecretStr("key")])
+async def test_a_value_that_cannot_be_stored_fails_with_its_path_and_only_under_a_checkpoint(checkpoint, value):
+    class Holds(Flow):
+        @start()
+        def write(self):
+            self.state["clients"] = {"db": [1, value]}
+
+    with pytest.raises(CheckpointError, match=r"state\.clients\.db\[1\] is a"):
+        await Holds(checkpoint=checkpoint).kickoff()
+    with pytest.raises(CheckpointError, match=r"state\.first is a"):
+        await Holds(checkpoint=checkpoint, first=value).kickoff()
+    await Holds().kickoff()
+
+
+async def test_a_changed_flow_is_refused_with_a_list_of_what_differs(checkpoint):
+    def version(field, method, **members):
+        from types import new_class
+
+        from pydantic import create_model
+
+        members |= {"first": start()(lambda self: 1), method: listen("first")(lambda self: 1 / 0)}
+        model = create_model("State", **{field: (int, 0)})
+        return new_class("Deployed", (Flow[model],), exec_body=lambda ns: ns.update(members))(checkpoint=checkpoint)
+
+    with pytest.raises(ZeroDivisionError):
+        await version("total", "charge").kickoff(run_id="r")
+    with pytest.raises(ResumeMismatchError, match="method charge is gone; the state field total is gone"):
+        await version("amount", "bill").resume("r")
+    with pytest.raises(ResumeMismatchError, match="state_version 1"):
+        await version("total", "charge", state_version=2).resume("r")
+
+
+@pytest.mark.parametrize("store", [JsonFlowPersistence, SQLiteFlowPersistence])
+async def test_persist_loads_an_ids_last_state_and_runs_every_method_again(store, tmp_path):
+    @persist(store(tmp_path / "flows"))
+    class Visits(Flow[Shop]):
+        @start()
+        def visit(self):
+            self.state.plain += 1
+            return self.state.plain
+
+    first = Visits()
+    await first.kickoff()
+    flow_id = first.state.id
+
+    assert [await Visits().kickoff({"id": key}) for key in (flow_id, flow_id, "new", "new", "ne")] == [2, 3, 1, 2, 1]
+    branch = Visits()
+    assert (await branch.kickoff(restore_from_state_id=flow_id), branch.state.id != flow_id) == (4, True)
+    restored = await Visits.from_state(flow_id)
+    assert (restored.state.plain, restored.state.token, restored.state.id) == (3, first.state.token, flow_id)
+
+
+async def test_a_fork_redoes_a_method_and_a_wrapped_side_effect_is_not_repeated_on_resume(checkpoint):
+    effects, failures = [], [OSError()]
+
+    class Order(Flow):
+        @start()
+        async def reserve(self):
+            effects.append("reserve")
+
+        @listen(reserve)
+        async def pay(self):
+            await step("charge", effects.append, "charge")
+            if failures:
+                raise failures.pop()
+
+    with pytest.raises(OSError):  # noqa: PT011
+        await Order(checkpoint=checkpoint).kickoff(run_id="r")
+    await Order(checkpoint=checkpoint).resume("r")
+    assert effects == ["reserve", "charge"]
+
+    await (await RuntimeState.load(checkpoint, "r")).fork("flow/pay:0", run_id="f").restore(checkpoint)
+    await Order(checkpoint=checkpoint).resume("f")
+    assert effects == ["reserve", "charge", "charge"]
+
+
+async def test_another_process_resumes_with_the_same_types():
+    program = """
+import asyncio, sys
+from decimal import Decimal
+from pydantic import BaseModel
+from crewrt.flow import *
+from tests.builders import *
+class Line(BaseModel):
+    price: Decimal
+class Review(Flow):
+    checkpoint = True
+    @start()
+    @human_feedback("Good?", emit=["approved", "rejected"])
+    def draft(self):
+        print("drafting")
+        self.state["out"] = agent(lambda messages: "text").kickoff_sync("Go")
+        return Line(price="1.50")
+    @listen("approved")
+    def publish(self, result):
+        print(repr(result.output), self.state["out"].raw)
+async def later():
+    await (await Review.from_pending("r")).resume("approved")
+asyncio.run(later()) if sys.argv[1:] else Review().kickoff_sync(run_id="r")
+"""
+    assert await python("-c", program) == (0, "drafting\n", "")
+    assert await python("-c", program, "later") == (0, "Line(price=Decimal('1.50')) text\n", "")
