@@ -167,6 +167,8 @@ class Anthropic(HttpProvider):
             if choice := request.tool_choice:
                 mode = {"auto": "auto", "none": "none", "required": "any"}.get(choice)
                 body["tool_choice"] = {"type": mode} if mode else {"type": "tool", "name": choice}
+            if request.parallel_tool_calls is False and choice != "none":
+                body["tool_choice"] = {"type": "auto", **body.get("tool_choice", {}), "disable_parallel_tool_use": True}
         if request.output and (schema := request.output.derive(_closed)):
             body["output_config"] = {
                 **body.get("output_config", {}),

@@ -55,11 +55,13 @@ class CustomModel:
     def _arguments(self, request: Request) -> tuple[list[Any], dict[str, Any]]:
         """Pass the options that the function names, or all of them if it has a second, required parameter."""
         offered = () if request.tool_choice == "none" else request.tools
-        options = {
+        options: dict[str, Any] = {
             "tools": [tool.as_function() for tool in offered],
             "tool_choice": request.tool_choice,
             "response_format": request.output.parameters if request.output else None,
         }
+        if request.parallel_tool_calls is not None:
+            options["parallel_tool_calls"] = request.parallel_tool_calls
         parameters = list(self._parameters.values())
         takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)
         args: list[Any] = [[message.copy() for message in request.messages]]

@@ -251,6 +251,8 @@ class OpenAIChat(HttpProvider):
             if choice:
                 is_mode = choice in ("auto", "required")
                 body["tool_choice"] = choice if is_mode else {"type": "function", "function": {"name": choice}}
+            if request.parallel_tool_calls is not None:
+                body["parallel_tool_calls"] = request.parallel_tool_calls
         if request.output:
             only_json_mode = self.vendor.name == "deepseek"
             body["response_format"] = {"type": "json_object"} if only_json_mode else request.output.derive(_as_format)

@@ -42,6 +42,7 @@ class ModelCall(Step[Reply]):
     replayable = True
 
     tool_choice: str | None = None
+    parallel_tool_calls: bool | None = None
     output: Schema | None = None
     streamed = False
     aside = False
@@ -73,7 +74,8 @@ class ModelCall(Step[Reply]):
         # The model is left out, so that a run can be resumed on another one.
         if self._fingerprint is None:
             schemas = [schema.derive(_digest) for schema in (*self.tools, self.output) if schema]
-            self._fingerprint = fingerprint_of(self.conversation.digest(), schemas, self.tool_choice)
+            parallel = () if self.parallel_tool_calls is None else (self.parallel_tool_calls,)
+            self._fingerprint = fingerprint_of(self.conversation.digest(), schemas, self.tool_choice, *parallel)
         return self._fingerprint
 
     async def prepare(self) -> None:
@@ -120,7 +122,7 @@ class ModelCall(Step[Reply]):
             for reader in self.readers:
                 await reader.room()
             await self._wait_for_rate_limits()
-            request = Request(self._fitted(), self.tools, self.tool_choice, self.output)
+            request = Request(self._fitted(), self.tools, self.tool_choice, self.output, self.parallel_tool_calls)
             try:
                 return await llm.provider.complete(request, listener)
             except asyncio.CancelledError:

@@ -128,6 +128,8 @@ class Request:
     tool_choice: str | None = None
     """`none` forbids calls; `tools` then only explains those in the history."""
     output: Schema | None = None
+    parallel_tool_calls: bool | None = None
+    """False asks for at most one call a reply. None leaves it to the provider."""
 
 
 class Listener(Protocol):

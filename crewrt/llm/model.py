@@ -84,6 +84,7 @@ class LLM(Definition):
         *,
         tools: Iterable[Any] | None = None,
         tool_choice: str | None = None,
+        parallel_tool_calls: bool | None = None,
         response_format: type[BaseModel] | None = None,
         stream: bool = False,
     ) -> Reply:
@@ -92,7 +93,7 @@ class LLM(Definition):
         `tools` holds tool objects or OpenAI-style definitions. Calls to them are returned, not run.
         """
         call = ModelCall(self, Conversation(as_messages(messages)), [_as_schema(tool) for tool in tools or ()])
-        call.tool_choice, call.streamed = tool_choice, stream
+        call.tool_choice, call.parallel_tool_calls, call.streamed = tool_choice, parallel_tool_calls, stream
         call.output = schema_of(response_format) if response_format else None
         if host := current_scope():
             call.known_fingerprint = call.fingerprint()
