@@ -1,7 +1,5 @@
-"""Tools for agents."""
+"""Tools for agents. __init__.pyi lists the names; each is imported on first use."""
 
-from crewrt.agents.cache import InMemoryToolCache
-from crewrt.agents.context import ToolContext
-from crewrt.agents.tools import BaseTool, StructuredTool, ToolConfirmation, tool
+from crewrt.lazy import export_lazily
 
-__all__ = ["BaseTool", "InMemoryToolCache", "StructuredTool", "ToolConfirmation", "ToolContext", "tool"]
+__getattr__, __dir__, __all__ = export_lazily(__name__, __file__)

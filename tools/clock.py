@@ -1,0 +1,69 @@
+"""The time now, and dates in any zone and format."""
+
+import time
+from datetime import UTC, datetime, tzinfo
+from typing import Literal
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from crewrt.agents.tools import tool
+from crewrt.tools.errors import ToolError
+
+Unit = Literal["seconds", "milliseconds"]
+
+_PER_SECOND = {"seconds": 1, "milliseconds": 1000}
+_FORMATS = {"date": "%Y-%m-%d", "time": "%H:%M:%S", "long": "%A, %d %B %Y, %H:%M:%S %Z"}
+
+
+@tool(idempotent=True, cache=False)
+def get_current_time(timezone: str = "UTC", format: str = "iso") -> str:
+    """Get the date and time now.
+
+    Args:
+        timezone: An IANA name, such as America/New_York.
+        format: iso, date, time, long, or a strftime pattern.
+    """
+    return _format(datetime.now(_zone(timezone)), format)
+
+
+@tool(idempotent=True, cache=False)
+def get_timestamp(unit: Unit = "seconds") -> int:
+    """Get the Unix time now."""
+    return int(time.time() * _PER_SECOND[unit])
+
+
+@tool(idempotent=True)
+def format_date(timestamp: float | str, format: str = "iso", timezone: str = "UTC", unit: Unit = "seconds") -> str:
+    """Write a moment in a given format and time zone.
+
+    Args:
+        timestamp: A Unix time, or an ISO 8601 date. One with no offset is taken to be in `timezone`.
+        format: iso, date, time, long, or a strftime pattern.
+        timezone: An IANA name, such as America/New_York.
+        unit: What a Unix time counts.
+    """
+    zone = _zone(timezone)
+    try:
+        if isinstance(timestamp, str) and not timestamp.removeprefix("-").replace(".", "", 1).isdecimal():
+            moment = datetime.fromisoformat(timestamp)
+            moment = moment.astimezone(zone) if moment.tzinfo else moment.replace(tzinfo=zone)
+        else:
+            moment = datetime.fromtimestamp(float(timestamp) / _PER_SECOND[unit], zone)
+    except (ValueError, OverflowError, OSError):
+        raise ToolError(f"{timestamp!r} is neither an ISO 8601 date nor a Unix time in {unit}. Check `unit`.") from None
+    return _format(moment, format)
+
+
+def _zone(name: str) -> tzinfo:
+    try:
+        return UTC if name.upper() == "UTC" else ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ToolError(f"There is no time zone {name!r}. Use an IANA name, such as Europe/Paris.") from None
+
+
+def _format(moment: datetime, format: str) -> str:
+    if format.lower() == "iso":
+        return moment.isoformat(timespec="seconds")
+    pattern = _FORMATS.get(format.lower(), format)
+    if "%" not in pattern:
+        raise ToolError(f"There is no format {format!r}. Use iso, date, time, long, or a pattern such as %d/%m/%Y.")
+    return moment.strftime(pattern)
