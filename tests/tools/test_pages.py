@@ -1,0 +1,168 @@
+import asyncio
+import gzip
+import socket
+import sys
+from ipaddress import ip_network
+
+import pytest
+from aiohttp import ThreadedResolver, web
+
+from crewrt.errors import ConfigurationError
+from crewrt.tools import ScrapeWebsiteTool, ToolError, fetch_page
+from crewrt.tools.network import is_allowed
+
+second_loopback = pytest.mark.skipif(sys.platform == "darwin", reason="127.0.0.2 is not set up")
+local = ScrapeWebsiteTool(allow_private=["127.0.0.1"])
+
+
+def html(text, **options):
+    return lambda: web.Response(text=text, content_type="text/html", **options)
+
+
+def redirect(target):
+    return lambda: web.Response(status=302, headers={"Location": target})
+
+
+@pytest.fixture
+async def answers(monkeypatch):
+    """The addresses that the next look-ups give; the last one repeats."""
+    addresses = []
+
+    async def resolve(host, port, **options):
+        address = addresses.pop(0) if len(addresses) > 1 else addresses[0]
+        return [(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", (address, port))]
+
+    monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", resolve)
+    monkeypatch.setattr("aiohttp.connector.DefaultResolver", ThreadedResolver)
+    return addresses
+
+
+# These are only classified. Nothing connects to them.
+NOT_PUBLIC = """
+    127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.169.254 100.100.100.200 168.63.129.16 192.0.0.192
+    224.0.0.1 255.255.255.255 :: ::1 fe80::1 fec0::1 fd00:ec2::254 ff02::1 ::ffff:10.0.0.1 ::10.0.0.1
+    64:ff9b::a00:1 2002:a00:1:: 2001::1 2130706433 127.1 name
+"""
+
+
+def test_addresses_are_classified():
+    public = ["8.8.8.8", "2606:4700::1111", "::ffff:8.8.8.8", "64:ff9b::808:808"]
+
+    assert [address for address in [*NOT_PUBLIC.split(), *public] if is_allowed(address)] == public
+    assert is_allowed("10.1.2.3", (ip_network("10.0.0.0/8"),))
+
+
+async def test_a_page_becomes_clean_text(site):
+    source = """<title>Café</title><style>p {}</style><script>x = "<p>"</script><nav><p>Menu</p></nav>
+    <h2>Fish &amp; <b>chips</b></h2><p>One
+    line<br>Two<ul><li><p>Cod</li></ul><table><tr><td>a</td><td>b</td></tr></table><pre>if x:\n  y</pre>R&D"""
+    site.on("GET /", html(source, charset="latin-1"))
+
+    assert await local.arun(site.url) == "Café\n## Fish & chips\nOne line\nTwo\n- Cod\na | b\nif x:\n  y\nR&D"
+
+
+async def test_a_private_address_is_refused_even_with_a_connection_to_it_open(site):
+    site.on("GET /", html("Inside"))
+    assert await ScrapeWebsiteTool(allow_private=True).arun(site.url) == "Inside"
+
+    with pytest.raises(ToolError, match="not a public address"):
+        await fetch_page.arun(url=site.url)
+
+    assert len(site.requests) == 1
+
+
+async def test_a_name_for_a_private_address_is_refused(site, answers):
+    answers.append("127.0.0.1")
+
+    with pytest.raises(ToolError, match="not a public address"):
+        await fetch_page.arun(f"http://pages.test:{site.port}")
+
+    assert site.requests == []
+
+
+@second_loopback
+async def test_the_address_that_was_checked_is_the_one_used(site, answers):
+    site.on("GET /", html("First answer"))
+    answers.extend(["127.0.0.1", "127.0.0.2"])
+
+    assert await local.arun(f"http://pages.test:{site.port}") == "First answer"
+
+
+@second_loopback
+async def test_a_redirect_to_a_private_address_is_refused(site, start_site):
+    inner = await start_site("127.0.0.2")
+    site.on("GET /", redirect(inner.url))
+
+    for call in (local.arun(site.url), ScrapeWebsiteTool(site.url).arun()):
+        with pytest.raises(ToolError, match="not a public address"):
+            await call
+
+    assert (len(site.requests), inner.requests) == (2, [])
+
+
+async def test_a_fixed_page_may_be_private_and_the_model_cannot_change_it(site):
+    site.on("GET /", redirect("/home"))
+    site.on("GET /home", html("Home"))
+    fixed = ScrapeWebsiteTool(website_url=site.url)
+
+    assert await fixed.arun() == "Home"
+    assert fixed.spec.parameters["properties"] == {}
+    with pytest.raises(ValueError, match="website_url"):
+        await fixed.arun(website_url=f"{site.url}/admin")
+
+
+async def test_credentials_stay_with_the_fixed_site(site, start_site, monkeypatch):
+    other = await start_site()
+    site.on("GET /", redirect(other.url))
+    other.on("GET /", html("Other"))
+    monkeypatch.setenv("LOGIN", "abc")
+    secrets = {"headers": {"Authorization": "Bearer t"}, "cookies": {"name": "id", "value": "LOGIN"}}
+
+    await ScrapeWebsiteTool(site.url, allow_private=True, **secrets).arun()
+
+    sent = [(r.headers.get("Authorization"), r.headers.get("Cookie")) for r in (*site.requests, *other.requests)]
+    assert sent == [("Bearer t", "id=abc"), (None, None)]
+    with pytest.raises(ConfigurationError, match="website_url"):
+        ScrapeWebsiteTool(**secrets)
+
+
+async def test_a_sites_cookies_are_not_kept(site, answers):
+    answers.append("127.0.0.1")
+    site.on("GET /", html("Hi", headers={"Set-Cookie": "user=1"}))
+
+    for _ in range(2):
+        await local.arun(f"http://pages.test:{site.port}")
+
+    assert "Cookie" not in site.requests[1].headers
+
+
+async def test_the_size_limit_counts_unpacked_bytes(site):
+    headers = {"Content-Encoding": "gzip", "Content-Type": "text/plain"}
+    site.on("GET /", lambda: web.Response(body=gzip.compress(b"a" * 10**6), headers=headers))
+
+    text = await ScrapeWebsiteTool(site.url, max_bytes=5).arun()
+
+    assert text.startswith("aaaaa\n[The page goes on")
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        ((404, {}), "status 404"),
+        (redirect("/"), "redirects more than"),
+        (redirect("file:///notes.txt"), "Only full http"),
+        (lambda: web.Response(body=b"x", content_type="image/png"), "image/png"),
+    ],
+)
+async def test_what_is_not_a_page_is_an_error(site, reply, message):
+    site.on("GET /", reply)
+
+    with pytest.raises(ToolError, match=message):
+        await local.arun(site.url)
+
+
+async def test_a_silent_site_is_a_timeout(site):
+    site.on("GET /", site.hang)
+
+    with pytest.raises(ToolError, match="not read within"):
+        await ScrapeWebsiteTool(site.url, timeout=0.05).arun()
