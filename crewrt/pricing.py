@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from crewrt.usage import Charge, UsageMetrics
 
-_PROVIDER_IDS = {"gemini": "google", "xai": "x-ai", "claude": "anthropic"}
+_PROVIDER_IDS = {"gemini": "google", "xai": "x-ai", "claude": "anthropic", "azure_openai": "azure"}
 
 _own_prices: dict[str, tuple[float, float, float, float]] = {}
 
@@ -45,6 +45,8 @@ def _listed_cost(model: str, prompt: int, completion: int, read: int, written: i
     if prefix == "local" and slash:
         return 0.0
     usage = Usage(input_tokens=prompt, output_tokens=completion, cache_read_tokens=read, cache_write_tokens=written)
+    if prefix in ("gemini", "google"):
+        name = name.removeprefix("models/")
     provider = _PROVIDER_IDS.get(prefix, prefix) if slash else None
     try:
         return float(calc_price(usage, name or prefix, provider_id=provider).total_price)

@@ -1,20 +1,26 @@
 """Anthropic Messages."""
 
-import os
 import re
 from typing import Any
+
+from yarl import URL
 
 from crewrt.errors import LLMError
 from crewrt.llm.messages import Message, Reply, Request, Schema, ToolCall, text_of
 from crewrt.llm.model import LLM
+from crewrt.llm.registry import Vendor
 from crewrt.llm.schemas import closed_schema
 from crewrt.providers.failures import ErrorInReply
+from crewrt.providers.history import OPENING, calls_of, inline_data, share_out, with_legal_ids
 from crewrt.providers.http import Assembler, HttpProvider
 from crewrt.usage import UsageMetrics
 
 API_VERSION = "2023-06-01"
 DEFAULT_MAX_TOKENS = 8192
+SHORTEST_CACHED = 4000
+"""In characters. A system prompt below this is too short to be cached by itself."""
 
+_LEGAL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _FINISH_REASONS = {
     "end_turn": "stop",
     "stop_sequence": "stop",
@@ -135,12 +141,19 @@ class MessagesAssembler(Assembler):
 class Anthropic(HttpProvider):
     assembler = MessagesAssembler
 
-    def path(self, base_path: str) -> str:
-        return base_path.removesuffix("/v1/messages").removesuffix("/v1") + "/v1/messages"
+    def __init__(self, llm: LLM, vendor: Vendor, model: str) -> None:
+        super().__init__(llm, vendor, model)
+        self._always_caches = bool(llm.prompt_caching)
+        self._caches = self._always_caches or (llm.prompt_caching is None and "claude-" in model)
+        self._mark = {"cache_control": {"type": "ephemeral", **({"ttl": "1h"} if llm.prompt_caching == "1h" else {})}}
+
+    def address(self, llm: LLM, base: URL, *, stream: bool) -> URL:
+        root = base.path.rstrip("/").removesuffix("/v1/messages").removesuffix("/v1")
+        return base.with_path(root + "/v1/messages", keep_query=True)
 
     def headers(self, llm: LLM, key: str) -> dict[str, str]:
         headers = {"anthropic-version": llm.api_version or API_VERSION}
-        if key and key == os.environ.get("ANTHROPIC_AUTH_TOKEN", "").strip():
+        if key and key == llm.variable("ANTHROPIC_AUTH_TOKEN"):
             headers["Authorization"] = f"Bearer {key}"
         elif key:
             headers["x-api-key"] = key
@@ -161,7 +174,7 @@ class Anthropic(HttpProvider):
     def encode(self, request: Request, body: dict[str, Any], *, stream: bool) -> None:
         if system := [text_of(message["content"]) for message in request.messages if message["role"] == "system"]:
             body["system"] = "\n\n".join(system)
-        body["messages"] = self._turns(request.messages)
+        body["messages"] = turns = self._turns(with_legal_ids(request.messages, _LEGAL_ID))
         if request.tools:
             body["tools"] = [tool.derive(_as_tool) for tool in request.tools]
             if choice := request.tool_choice:
@@ -169,6 +182,15 @@ class Anthropic(HttpProvider):
                 body["tool_choice"] = {"type": mode} if mode else {"type": "tool", "name": choice}
             if request.parallel_tool_calls is False and choice != "none":
                 body["tool_choice"] = {"type": "auto", **body.get("tool_choice", {}), "disable_parallel_tool_use": True}
+        elif "tools" not in body and (used := {call.name for m in request.messages for call in calls_of(m)}):
+            # Some hosts refuse calls in the history unless tools are defined.
+            body["tools"] = [{"name": name, "input_schema": {"type": "object"}} for name in sorted(used)]
+            body["tool_choice"] = {"type": "none"}
+        if body.get("thinking", {}).get("type") == "enabled" and _continues_without_thinking(turns):
+            del body["thinking"]
+        # Writing to the cache costs extra, so by default only a request that is likely to be followed up does.
+        if self._caches and (self._always_caches or request.tools or len(turns) > 1):
+            self._mark_for_cache(body)
         if request.output and (schema := request.output.derive(_closed)):
             body["output_config"] = {
                 **body.get("output_config", {}),
@@ -176,6 +198,28 @@ class Anthropic(HttpProvider):
             }
         if stream:
             body["stream"] = True
+
+    def _mark_for_cache(self, body: dict[str, Any]) -> None:
+        """Mark what other conversations share, where the last request ended, and where this one does."""
+        turns = body["messages"]
+        if "cache_control" in body or any("cache_control" in block for turn in turns for block in turn["content"]):
+            return  # the user places the marks, and only four are allowed
+        groups = [turn["content"] for turn in turns if turn["role"] == "user"][-2:]
+        if isinstance(system := body.get("system"), str) and len(system) >= SHORTEST_CACHED:
+            body["system"] = [{"type": "text", "text": system, **self._mark}]
+        if "tools" in body:
+            body["tools"] = list(body["tools"])
+            groups.append(body["tools"])
+        for blocks in groups:
+            blocks[-1:] = [block | self._mark for block in blocks[-1:]]
+
+    def gives_up_extra(self, body: dict[str, Any], refusal: str) -> bool:
+        blocks = [block for turn in body["messages"] for block in turn["content"]]
+        is_marked = any(block.get("cache_control") is self._mark["cache_control"] for block in blocks)
+        if self._always_caches or not is_marked or not re.search("cache_control|caching", refusal):
+            return False
+        self._caches = False
+        return True
 
     def _turns(self, messages: list[Message]) -> list[dict[str, Any]]:
         """Leave out empty turns, which are refused, and join neighbours of one role."""
@@ -189,26 +233,33 @@ class Anthropic(HttpProvider):
                 turns[-1]["content"] += blocks
             elif blocks:
                 turns.append({"role": role, "content": blocks})
+        if not turns or turns[0]["role"] != "user":
+            turns.insert(0, {"role": "user", "content": _text_blocks(OPENING)})
         return turns
 
     def _assistant_blocks(self, message: Message) -> list[dict[str, Any]]:
-        text, calls = text_of(message["content"]), [_as_tool_use(call) for call in message.get("tool_calls") or ()]
+        text, calls = text_of(message["content"]), [_as_tool_use(call) for call in calls_of(message)]
         native = message.get("native")
         blocks: list[dict[str, Any]] = []
         if native and native["origin"] == self.origin and (text.strip() or calls):
-            # Thinking goes back signed and in its place. Text comes from the message, as a hook may have changed it.
-            layout = native["layout"]
-            as_written = sum(slot.get("length", 0) for slot in layout) == len(text)
-            for slot in layout:
+            layout = native.get("layout", [])  # thinking goes back signed and in its place
+            for slot, share in zip(layout, share_out(text, layout), strict=True):
                 if slot["type"] == "text":
-                    end = slot["length"] if as_written else len(text)
-                    blocks += _text_blocks(text[:end])
-                    text = text[end:]
+                    blocks += _text_blocks(share)
+                    text = text[len(share) :]
                 elif slot["type"] == "tool_use":
                     blocks, calls = blocks + calls[:1], calls[1:]
                 else:
                     blocks.append(slot)
         return blocks + _text_blocks(text) + calls
+
+
+def _continues_without_thinking(turns: list[dict[str, Any]]) -> bool:
+    """A tool loop that began with no thinking block, as another model's does, can't go on with a thinking budget."""
+    start = len(turns) - 1
+    while start > 1 and turns[start]["content"][0].get("type") == "tool_result":
+        start -= 2
+    return start < len(turns) - 1 and not any("thinking" in block["type"] for block in turns[start + 1]["content"])
 
 
 def _text_blocks(text: str) -> list[dict[str, Any]]:
@@ -218,7 +269,7 @@ def _text_blocks(text: str) -> list[dict[str, Any]]:
 def _user_blocks(message: Message) -> list[dict[str, Any]]:
     content = message["content"]
     if message["role"] == "tool":
-        block: dict[str, Any] = {"type": "tool_result", "tool_use_id": _legal_id(message["tool_call_id"])}
+        block: dict[str, Any] = {"type": "tool_result", "tool_use_id": message["tool_call_id"]}
         if (text := text_of(content)).strip():
             block["content"] = text
         if message.get("is_error"):
@@ -233,21 +284,13 @@ def _part_blocks(part: dict[str, Any]) -> list[dict[str, Any]]:
     if part.get("type") not in ("image_url", "file"):
         return [] if part.get("type") == "text" and not part["text"].strip() else [part]
     kind, url = ("document", part["file"]["file_data"]) if "file" in part else ("image", part["image_url"]["url"])
-    if inline := re.match(r"data:([^;,]+);base64,", url):
-        return [{"type": kind, "source": {"type": "base64", "media_type": inline[1], "data": url[inline.end() :]}}]
+    if inline := inline_data(url):
+        return [{"type": kind, "source": {"type": "base64", "media_type": inline[0], "data": inline[1]}}]
     return [{"type": kind, "source": {"type": "url", "url": url}}]
 
 
-def _as_tool_use(call: dict[str, Any]) -> dict[str, Any]:
-    parsed = ToolCall.parse(call["function"]["name"], call["function"].get("arguments"), call["id"])
-    return {"type": "tool_use", "id": _legal_id(parsed.id), "name": parsed.name, "input": parsed.arguments}
-
-
-def _legal_id(call_id: str) -> str:
-    return _ILLEGAL_IN_ID.sub("_", call_id)
-
-
-_ILLEGAL_IN_ID = re.compile(r"[^A-Za-z0-9_-]")
+def _as_tool_use(call: ToolCall) -> dict[str, Any]:
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
 
 
 def _as_tool(tool: Schema) -> dict[str, Any]:

@@ -28,6 +28,9 @@ _STATUS_OF_TYPE = {
     "not_found_error": 404,
     "request_too_large": 413,
     "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "invalid_prompt": 400,
+    "invalid_image": 400,
 }
 
 
@@ -74,7 +77,7 @@ def _inner_status(detail: Any) -> int:
         return 500
     codes = (str(detail.get(name)) for name in ("status_code", "code", "status"))
     number = next((int(code) for code in codes if re.fullmatch(r"[45]\d\d", code)), None)
-    return number or _STATUS_OF_TYPE.get(str(detail.get("type")), 500)
+    return number or _STATUS_OF_TYPE.get(str(detail.get("code"))) or _STATUS_OF_TYPE.get(str(detail.get("type")), 500)
 
 
 def _message(detail: Any) -> str:

@@ -17,15 +17,19 @@ from yarl import URL
 from crewrt.errors import LLMConfigurationError, LLMConnectionError, LLMError
 from crewrt.llm.messages import Listener, Reply, Request, Schema, text_of
 from crewrt.llm.model import LLM, without_secrets
-from crewrt.llm.registry import Vendor, first_variable
+from crewrt.llm.registry import Vendor
 from crewrt.llm.schemas import schema_of
 from crewrt.providers.failures import ErrorInReply, provider_error
 from crewrt.providers.sse import EventReader, parse_json
 from crewrt.providers.transport import Endpoint, TransportError
 from crewrt.usage import UsageMetrics
 
+_GROUPS = ("generationConfig", "reasoning", "text", "output_config")
 _MASKED_KEY = re.compile(r"[\w-]{0,200}\*{3,}[\w-]*")
-_REFUSES_SCHEMA = re.compile(r"response_format|json_schema|output_config|output format|structured output|schema", re.I)
+_REFUSES_SCHEMA = re.compile(
+    r"response_format|output_config|output format|structured output|schema|text\.format|response mime type|json mode",
+    re.IGNORECASE,
+)
 
 
 class Assembler(ABC):
@@ -55,35 +59,47 @@ class Assembler(ABC):
 
 class HttpProvider(ABC):
     assembler: Callable[[str], Assembler]
+    origin_suffix = ""
+    """Keeps apart the opaque data of two protocols that one server speaks."""
 
     def __init__(self, llm: LLM, vendor: Vendor, model: str) -> None:
         self.vendor, self.model = vendor, model
-        base_url = (llm.base_url or first_variable(vendor.url_variables) or vendor.base_url).strip()
+        base_url = (llm.base_url or llm.variable(*vendor.url_variables) or vendor.base_url).strip()
+        if not base_url:
+            raise LLMConfigurationError(
+                f"The model {llm.model!r} needs an address. Set base_url= or {vendor.url_variables[0]}."
+            )
         base = _parse_url(base_url)
-        self.is_official = base.host == URL(vendor.base_url).host
-        key = ((llm.api_key and llm.api_key.get_secret_value()) or first_variable(vendor.key_variables) or "").strip()
+        self.is_official = base.host == URL(vendor.base_url).host or (
+            vendor.name == "azure" and (base.host or "").endswith(".azure.com")
+        )
+        key = ((llm.api_key and llm.api_key.get_secret_value()) or llm.variable(*vendor.key_variables) or "").strip()
         extra_headers = {name: value.get_secret_value() for name, value in llm.default_headers.items()}
         self._key_hint = f"api_key= or {vendor.key_variables[0]}" if vendor.key_variables else "api_key="
         if not key and vendor.needs_key and self.is_official and not extra_headers:
             raise LLMConfigurationError(f"The model {llm.model!r} needs an API key. Set {self._key_hint}.")
-        url = base.with_path(self.path(base.path.rstrip("/")), keep_query=True)
+        url, stream_url = (self.address(llm, base, stream=stream) for stream in (False, True))
         headers = CIMultiDict({"Content-Type": "application/json", "User-Agent": "crewrt"})
         headers.update(self.headers(llm, "" if base.user else key))
         headers.update(extra_headers)
         if not all(name.isprintable() and value.isprintable() for name, value in headers.items()):
             raise LLMConfigurationError(f"A key or header holds a line break or the like. Check {self._key_hint}.")
         self._endpoint = Endpoint(url, headers, llm.timeout)
-        secrets = (key, base.password, *base.query.values(), *extra_headers.values())
+        self._stream_endpoint = self._endpoint if stream_url == url else Endpoint(stream_url, headers, llm.timeout)
+        in_query = [value for name, value in base.query.items() if name != "api-version"]
+        secrets = (key, base.password, *in_query, *extra_headers.values())
         self._secrets = [secret for secret in secrets if secret and len(secret) >= 8]
         self._who = f"{llm.model} at {without_secrets(str(url))}"
-        self.origin = f"{base.host}:{base.port}/{model}"
+        self.origin = f"{base.host}:{base.port}/{model}{self.origin_suffix}"
         self._default_output = schema_of(llm.response_format) if isinstance(llm.response_format, type) else None
         self._refused_schemas: WeakSet[Schema] = WeakSet()
         self._settings = {name: value for name, value in self.settings(llm).items() if value is not None}
-        self._settings.update(llm.extra_body)
+        for name, value in llm.extra_body.items():  # a group of settings is added to, not replaced
+            group = self._settings.get(name) if name in _GROUPS else None
+            self._settings[name] = {**group, **value} if group and isinstance(value, dict) else value
 
     @abstractmethod
-    def path(self, base_path: str) -> str: ...
+    def address(self, llm: LLM, base: URL, *, stream: bool) -> URL: ...
 
     @abstractmethod
     def headers(self, llm: LLM, key: str) -> dict[str, str]: ...
@@ -95,6 +111,10 @@ class HttpProvider(ABC):
     @abstractmethod
     def encode(self, request: Request, body: dict[str, Any], *, stream: bool) -> None:
         """Add the request to `body`."""
+
+    def gives_up_extra(self, body: dict[str, Any], refusal: str) -> bool:
+        """If the server refused something that we added unasked, stop sending it and say so."""
+        return False
 
     async def complete(self, request: Request, listener: Listener | None) -> Reply:
         output = request.output or self._default_output
@@ -121,12 +141,15 @@ class HttpProvider(ABC):
             return await self._post(body, listener)
         except LLMError as error:
             error.args = (self._scrub(str(error)),)
-            raise error from None
+            if error.status not in (400, 422) or not self.gives_up_extra(body, str(error)):
+                raise error from None
+        return await self._send(request, listener)
 
     async def _post(self, body: dict[str, Any], listener: Listener | None) -> Reply:
         assembler = self.assembler(self.origin)
+        endpoint = self._endpoint if listener is None else self._stream_endpoint
         try:
-            with await self._endpoint.post(to_json(body)) as response:
+            with await endpoint.post(to_json(body)) as response:
                 if response.status >= 300:
                     raise ErrorInReply(_json_or_text(await response.content.read()))
                 if listener is None:
@@ -150,6 +173,8 @@ class HttpProvider(ABC):
         body = _json_or_text(data)
         if isinstance(body, dict) and not body.get("error"):
             assembler.read_body(body)
+        elif isinstance(body, list) and body and all(isinstance(c, dict) and "candidates" in c for c in body):
+            assembler.read_events(body)  # Gemini's stream, through a gateway that drops `alt=sse`
         elif not isinstance(body, str):
             raise ErrorInReply(body)
         elif re.search(rb"(?m)^data:", data):  # some servers stream whatever was asked

@@ -1,19 +1,26 @@
 """OpenAI Chat Completions, as OpenAI and the many compatible servers speak it."""
 
-import os
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_core import to_json
+from yarl import URL
 
 from crewrt.errors import LLMError
 from crewrt.llm.messages import Message, Reply, Request, Schema, ToolCall
 from crewrt.llm.model import LLM
+from crewrt.llm.registry import Vendor
 from crewrt.llm.schemas import closed_schema
 from crewrt.providers.failures import ErrorInReply
+from crewrt.providers.history import UNSIGNED, with_legal_ids
 from crewrt.providers.http import Assembler, HttpProvider
 from crewrt.usage import UsageMetrics
 
+FILTERED = "The provider's content filter stopped it."
+LONGEST_ID = 40
+
+_OPENAI_ID, _MISTRAL_ID = re.compile(f".{{1,{LONGEST_ID}}}"), re.compile(r"[A-Za-z0-9]{9}")
 _OPEN, _CLOSE = "<think>", "</think>"
 _NOT_ENFORCED = frozenset({"default", "uniqueItems", "minLength", "maxLength", "format"})
 
@@ -191,7 +198,7 @@ class ChatAssembler(Assembler):
             echo["reasoning_content"] = reasoning
         if any(call.extra for call in partials):
             echo["calls"] = [call.extra for call in partials]
-        refusal = self._refusal or ("The provider's content filter stopped it." if finish == "content_filter" else "")
+        refusal = self._refusal or (FILTERED if finish == "content_filter" else "")
         native = {"origin": self.origin, **echo} if echo else None
         return Reply("".join(self.text), calls, self.usage() or UsageMetrics(), finish, reasoning, refusal, native)
 
@@ -204,27 +211,46 @@ def _starts_another(call: _PartialCall, name: str, arguments: str) -> bool:
     return bool(so_far.strip() and arguments.lstrip().startswith("{")) and not ToolCall.parse(name, so_far, "-").problem
 
 
-class OpenAIChat(HttpProvider):
-    assembler = ChatAssembler
+class OpenAIStyle(HttpProvider):
+    """The address and headers that Chat Completions and Responses share."""
 
-    def path(self, base_path: str) -> str:
-        base_path = base_path.removesuffix("/chat/completions")
-        if not base_path and not self.vendor.needs_key:  # Ollama's and vLLM's own docs give the bare host
-            base_path = "/v1"
-        return base_path + "/chat/completions"
+    operation: str
+
+    def address(self, llm: LLM, base: URL, *, stream: bool) -> URL:
+        root = base.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/responses")
+        if not root and not self.vendor.needs_key:  # Ollama's and vLLM's own docs give the bare host
+            root = "/v1"
+        return base.with_path(root + self.operation, keep_query=True)
 
     def headers(self, llm: LLM, key: str) -> dict[str, str]:
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         for header, variable in (("OpenAI-Organization", "OPENAI_ORG_ID"), ("OpenAI-Project", "OPENAI_PROJECT_ID")):
-            if self.vendor.name == "openai" and (value := os.environ.get(variable)):
+            if self.vendor.name == "openai" and (value := llm.variable(variable)):
                 headers[header] = value
         return headers
 
+
+class OpenAIChat(OpenAIStyle):
+    assembler = ChatAssembler
+    operation = "/chat/completions"
+
+    def __init__(self, llm: LLM, vendor: Vendor, model: str) -> None:
+        super().__init__(llm, vendor, model)
+        is_mistral = vendor.name == "mistral" or (vendor.name in ("azure", "vllm") and "stral" in model.lower())
+        self._is_mistral, self._is_openai = is_mistral, self.serves_openai_model()
+        self._mend = _MENDS.get("mistral" if is_mistral else vendor.name)
+        # These two report it unasked.
+        self._asks_for_usage = vendor.name not in ("mistral", "cerebras") and self.takes_new_options()
+
+    def serves_openai_model(self) -> bool:
+        return self.vendor.name == "openai" and (self.is_official or self.model.startswith(("gpt-", "o1", "o3", "o4")))
+
+    def takes_new_options(self) -> bool:
+        return True
+
     def settings(self, llm: LLM) -> dict[str, Any]:
         # A gateway in front of OpenAI needs the new name for OpenAI's models; other servers know only the old one.
-        is_openai = self.vendor.name == "openai" and (
-            self.is_official or self.model.startswith(("gpt-", "o1", "o3", "o4"))
-        )
+        is_openai = self.serves_openai_model() and self.takes_new_options()
         return {
             "model": self.model,
             "temperature": llm.temperature,
@@ -240,11 +266,18 @@ class OpenAIChat(HttpProvider):
         }
 
     def encode(self, request: Request, body: dict[str, Any], *, stream: bool) -> None:
+        messages = request.messages
+        if self._is_mistral:
+            messages = with_legal_ids(messages, _MISTRAL_ID)
+        elif self._is_openai and any(len(m["tool_call_id"]) > LONGEST_ID for m in messages if "tool_call_id" in m):
+            messages = with_legal_ids(messages, _OPENAI_ID)
         body["messages"] = [
             self._outgoing(message) if "native" in message or "is_error" in message else message
-            for message in request.messages
+            for message in messages
             if message["content"] or message["role"] != "assistant" or message.get("tool_calls")
         ]
+        if self._mend:
+            body["messages"] = self._mend(body["messages"])
         choice = request.tool_choice
         if request.tools and choice != "none":
             body["tools"] = [tool.derive(Schema.as_function) for tool in request.tools]
@@ -255,16 +288,16 @@ class OpenAIChat(HttpProvider):
                 body["parallel_tool_calls"] = request.parallel_tool_calls
         if request.output:
             only_json_mode = self.vendor.name == "deepseek"
-            body["response_format"] = {"type": "json_object"} if only_json_mode else request.output.derive(_as_format)
+            body["response_format"] = {"type": "json_object"} if only_json_mode else request.output.derive(as_format)
         if stream:
             body["stream"] = True
-            if self.vendor.name not in ("mistral", "cerebras"):  # they report usage unasked
+            if self._asks_for_usage:
                 body["stream_options"] = {"include_usage": True}
 
     def _outgoing(self, message: Message) -> dict[str, Any]:
         sent = {key: value for key, value in message.items() if key not in ("native", "is_error")}
         native = dict(message.get("native") or {})
-        if native.pop("origin", None) == self.origin:
+        if native.pop("origin", None) == self.origin and "layout" not in native:  # a gateway may speak Messages too
             if extras := native.pop("calls", None):
                 pairs = zip(message.get("tool_calls", ()), extras, strict=False)
                 sent["tool_calls"] = [{**call, "extra_content": extra} if extra else call for call, extra in pairs]
@@ -272,7 +305,35 @@ class OpenAIChat(HttpProvider):
         return sent
 
 
-def _as_format(output: Schema) -> dict[str, Any]:
+def _with_reasoning(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """DeepSeek refuses a turn of calls that lacks the field, whoever wrote it."""
+    return [{"reasoning_content": "", **message} if message.get("tool_calls") else message for message in messages]
+
+
+def _with_signatures(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    unsigned = {"extra_content": {"google": {"thought_signature": UNSIGNED}}}
+    return [
+        {**message, "tool_calls": [unsigned | calls[0], *calls[1:]]}
+        if (calls := message.get("tool_calls")) and "extra_content" not in message
+        else message
+        for message in messages
+    ]
+
+
+def _with_replies_to_results(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Mistral refuses a user's message straight after a result."""
+    mended: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] == "user" and mended and mended[-1]["role"] == "tool":
+            mended.append({"role": "assistant", "content": "OK."})
+        mended.append(message)
+    return mended
+
+
+_MENDS = {"deepseek": _with_reasoning, "gemini": _with_signatures, "mistral": _with_replies_to_results}
+
+
+def as_format(output: Schema) -> dict[str, Any]:
     strict = closed_schema(output.parameters, all_required=True, as_text=_NOT_ENFORCED)
     spec = {"name": output.name, "schema": strict or output.parameters, "strict": strict is not None}
     return {"type": "json_schema", "json_schema": spec}

@@ -76,6 +76,27 @@ def claude(*blocks, stop="end_turn", usage=None):
     return Raw([json.dumps({"content": list(blocks), "stop_reason": stop, "usage": usage})])
 
 
+def responses(*items, **fields):
+    """A Responses reply, sent whole or as a stream, as the request asks."""
+    body = {"status": "completed", "output": items, "usage": {"input_tokens": 10, "output_tokens": 5}, **fields}
+    parts = [part for item in items if item["type"] == "message" for part in item["content"]]
+    events = [{"type": "response.output_text.delta", "delta": part["text"]} for part in parts]
+    events += [{"type": "response.output_item.done", "item": item} for item in items]
+    events.append({"type": f"response.{body['status']}", "response": body})
+    return lambda request: Raw(list(map(sse, events)) if request.get("stream") else [json.dumps(body)])
+
+
+def gemini(*parts, finish="STOP", stream=False):
+    usage = {"promptTokenCount": 10, "candidatesTokenCount": 5}
+
+    def chunk(*parts, **fields):
+        return {"candidates": [{"content": {"role": "model", "parts": parts}, **fields}], "usageMetadata": usage}
+
+    if stream:
+        return Raw([*(sse(chunk(part)) for part in parts), sse(chunk(finishReason=finish))])
+    return Raw([json.dumps(chunk(*parts, finishReason=finish))])
+
+
 class ModelServer:
     def __init__(self):
         self.requests, self.headers, self.paths = [], [], []

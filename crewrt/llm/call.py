@@ -1,16 +1,16 @@
-"""A model call as a step: hooks, retries, live text and usage."""
+"""A model call as a step: hooks, retries, fallbacks, live text and usage."""
 
 import asyncio
-import random
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from crewrt import events, hooks
-from crewrt.errors import ContextWindowError, CrewrtError, HookAborted, LLMCallBlockedError, LLMError
-from crewrt.llm.limits import Account
-from crewrt.llm.messages import Conversation, Message, Reply, Request, Schema, new_call_id
+from crewrt.errors import ContextWindowError, HookAborted, LLMCallBlockedError, LLMError
+from crewrt.llm.limits import Account, Quota
+from crewrt.llm.messages import Conversation, Listener, Message, Reply, Request, Schema, new_call_id
+from crewrt.llm.retries import delay_after, is_the_models_fault
 from crewrt.llm.window import CHARACTERS_A_TOKEN, fit, size_of
 from crewrt.runtime.journal import fingerprint_of
 from crewrt.runtime.scope import Scope, TextKind
@@ -20,8 +20,8 @@ from crewrt.usage import UsageMetrics, total_usage
 if TYPE_CHECKING:
     from crewrt.llm.model import LLM
 
-LONGEST_WAIT = 120.0
-"""A server that asks for a longer wait than this, in seconds, is not retried."""
+USUAL_REPLY = 500
+"""The tokens reserved for a reply when there is no `max_tokens`."""
 COMPACTIONS = 5
 """How many times a request that overflows the context window is halved."""
 
@@ -54,6 +54,7 @@ class ModelCall(Step[Reply]):
     _fingerprint: str | None = None
     _received: list[str] | None = None
     _live = False
+    _retries = 0
 
     def __init__(
         self, llm: "LLM", conversation: Conversation, tools: Sequence[Schema] = (), policy: CallPolicy | None = None
@@ -89,7 +90,10 @@ class ModelCall(Step[Reply]):
         self._live = not self.withheld and (not self._after or self.shows_drafts())
         accounts = self._admit() if self.run.has_budget else ()
         try:
-            reply = await self._attempt_until_answered()
+            if self.llm.fallbacks:
+                reply = await self._ask_each_model(accounts)
+            else:
+                reply = await self._attempt_until_answered(self.policy.retry_limit + 1)
         finally:
             for account in accounts:
                 account.in_flight -= 1
@@ -114,7 +118,30 @@ class ModelCall(Step[Reply]):
     def _has_listeners(self) -> bool:
         return bool(self.readers) or self.streamed or self.llm.stream
 
-    async def _attempt_until_answered(self) -> Reply:
+    async def _ask_each_model(self, accounts: Sequence[Account]) -> Reply:
+        """`llm` and `label` follow the model being asked, so that events and charges name it."""
+        failures: list[str] = []
+        room = self.policy.room
+        for successor in self.llm.successors():
+            try:
+                return await self._attempt_until_answered(rounds=1)
+            except Exception as error:
+                if not is_the_models_fault(error):
+                    raise
+                failures.append(f"{self.label} failed first. {describe(error)}")
+                self._announce_retry(0.0, f"{describe(error)} Falling back to {successor.model}.")
+            self.streamed |= self.llm.stream
+            self.llm, self.label, self.policy.room = successor, successor.model, room
+            for account in accounts:
+                account.price(self.label)
+        try:
+            return await self._attempt_until_answered(self.policy.retry_limit + 1)
+        except Exception as error:
+            for failure in failures:
+                error.add_note(failure)
+            raise
+
+    async def _attempt_until_answered(self, rounds: int) -> Reply:
         llm, policy = self.llm, self.policy
         listener = self if self._has_listeners() else None
         failures = overflows = 0
@@ -124,6 +151,8 @@ class ModelCall(Step[Reply]):
             await self._wait_for_rate_limits()
             request = Request(self._fitted(), self.tools, self.tool_choice, self.output, self.parallel_tool_calls)
             try:
+                if llm.max_rpm or llm.max_tpm:
+                    return await self._attempt_within(llm.quota, request, listener)
                 return await llm.provider.complete(request, listener)
             except asyncio.CancelledError:
                 self._charge_unfinished()
@@ -136,25 +165,32 @@ class ModelCall(Step[Reply]):
                 policy.room, delay, reason = size // 2, 0.0, "The request was too long, so it is being shortened."
             except Exception as error:
                 self._charge_unfinished()
-                delay, reason = self._delay_after(error, failures), describe(error)
+                wait = delay_after(error, failures, tries=llm.max_retries + 1, rounds=rounds)
+                if wait is None:
+                    raise
+                delay, reason = wait, describe(error)
                 failures += 1
-            self._take_back()
-            if self.observed():
-                self._emit(events.LLMCallRetryEvent, attempt=failures + overflows, delay=delay, error=reason)
+            self._announce_retry(delay, reason)
             await asyncio.sleep(delay)
 
-    def _delay_after(self, error: Exception, failures: int) -> float:
-        """Raises the error if the call is not to be tried again."""
-        tries, rounds = self.llm.max_retries + 1, self.policy.retry_limit + 1
-        if not isinstance(error, CrewrtError):  # from a user's own model, so we can't tell whether it will pass
-            if failures + 1 >= rounds:
-                raise error
-            return 0.0
-        if not (isinstance(error, LLMError) and error.retryable) or failures + 1 >= tries * rounds:
-            raise error
-        if (delay := retry_delay(failures % tries, error.retry_after)) > LONGEST_WAIT:
-            raise error
-        return delay
+    async def _attempt_within(self, quota: Quota, request: Request, listener: Listener | None) -> Reply:
+        provider = self.llm.provider
+        used = size_of(request.messages, request.tools) // CHARACTERS_A_TOKEN
+        slot = await quota.reserve(used + (self.llm.max_tokens or USUAL_REPLY))
+        try:
+            reply = await provider.complete(request, listener)
+        except BaseException as error:
+            was_refused = isinstance(error, LLMError) and error.status is not None and self._received is None
+            quota.settle(slot, self.usage.total_tokens if self.usage else 0 if was_refused else used)
+            raise
+        quota.settle(slot, reply.usage.total_tokens or self._estimate(reply).total_tokens)
+        return reply
+
+    def _announce_retry(self, delay: float, reason: str) -> None:
+        self._take_back()
+        self._retries += 1
+        if self.observed():
+            self._emit(events.LLMCallRetryEvent, attempt=self._retries, delay=delay, error=reason)
 
     async def _wait_for_rate_limits(self) -> None:
         for owner in (self.cast.agent, self.cast.crew):
@@ -271,13 +307,6 @@ async def ask_aside(parent: Scope, key: str, llm: "LLM", messages: list[Message]
     call = ModelCall(llm, Conversation(messages))
     call.output, call.aside = output, True
     return (await call.perform(parent, key)).text
-
-
-def retry_delay(attempt: int, retry_after: float | None) -> float:
-    """Seconds to wait, never less than the server asked for. The jitter keeps concurrent runs apart."""
-    if retry_after:
-        return retry_after + random.uniform(0, min(retry_after / 4, 1))
-    return min(8.0, 0.5 * 2.0**attempt) * random.uniform(0.75, 1)
 
 
 def _digest(schema: Schema) -> str:

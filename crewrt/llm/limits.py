@@ -3,7 +3,11 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from math import inf
 from threading import Lock
 
 from crewrt.errors import BudgetExceededError, ConfigurationError
@@ -13,8 +17,10 @@ from crewrt.usage import Charge, UsageMetrics
 
 @dataclass(slots=True, eq=False)
 class Slot:
-    at: float
     weight: int
+    at: float = inf
+    """When it was granted."""
+    wake: Callable[[], object] | None = None
 
 
 class RateLimiter:
@@ -24,50 +30,97 @@ class RateLimiter:
         if limit < 1 or seconds <= 0:
             raise ConfigurationError("A rate limit and its period must be above zero.")
         self.limit, self.seconds = limit, seconds
-        self._slots: deque[Slot] = deque()
-        """Those in the period that ends with the latest one, which may lie in the future."""
+        self._granted: deque[Slot] = deque()
+        self._waiting: deque[Slot] = deque()
         self._used = 0
         self._lock = Lock()
 
     async def acquire(self, weight: int = 1) -> Slot:
-        slot = self._reserve(min(weight, self.limit))
+        slot, woken = Slot(min(weight, self.limit)), asyncio.Event()
+        slot.wake = partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
+        with self._lock:
+            self._waiting.append(slot)
         try:
-            while (wait := slot.at - time.monotonic()) > 0:  # noqa: ASYNC110 - timers may fire early
-                await asyncio.sleep(wait)
+            while (wait := self._wait_for(slot)) is not None:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(wait):
+                        await woken.wait()
+                woken.clear()
         except asyncio.CancelledError:
             self.correct(slot, None)
             raise
         return slot
 
-    def _reserve(self, weight: int) -> Slot:
-        with self._lock:
-            slots, now = self._slots, time.monotonic()
-            while slots and slots[0].at + self.seconds <= now:
-                self._used -= slots.popleft().weight
-            at = max(now, slots[-1].at) if slots else now
-            if self._used + weight > self.limit:
-                room = self.limit - weight
-                for slot in reversed(slots):  # the newest one that must have expired to make room
-                    room -= slot.weight
-                    if room < 0:
-                        at = max(at, slot.at + self.seconds)
-                        break
-            slots.append(Slot(at, weight))
-            self._used += weight
-            return slots[-1]
-
     def correct(self, slot: Slot, weight: int | None) -> None:
-        """Set what a slot really used, or give it back."""
+        """Set what a slot really used, or give it back. Those who wait get the difference at once."""
         with self._lock:
-            if not self._slots or slot.at < self._slots[0].at:
-                return  # it has expired
-            self._used += (weight or 0) - slot.weight
-            slot.weight = weight or 0
-            if weight is None:
-                self._slots.remove(slot)
+            if slot.at == inf:
+                self._waiting.remove(slot)
+            elif self._granted and slot.at >= self._granted[0].at:  # else it has expired
+                self._used += (weight or 0) - slot.weight
+                slot.weight = weight or 0
+            self._grant(slot)
+            if self._waiting:
+                _wake(self._waiting[0])
+
+    def _wait_for(self, slot: Slot) -> float | None:
+        """Seconds until it is worth looking again, or None once the slot is granted."""
+        with self._lock:
+            if self._grant(slot) and self._waiting and self._waiting[0] is not slot:
+                _wake(self._waiting[0])
+            if slot.at != inf:
+                return None
+            # The first in line keeps the time. The others look only in case its loop has stopped.
+            if self._waiting[0] is not slot:
+                return self.seconds
+            return self._granted[0].at + self.seconds - time.monotonic()
+
+    def _grant(self, caller: Slot) -> bool:
+        """Let in all that now fit, and say whether any did."""
+        granted, waiting, now = self._granted, self._waiting, time.monotonic()
+        while granted and granted[0].at + self.seconds <= now:
+            self._used -= granted.popleft().weight
+        before = len(waiting)
+        while waiting and self._used + waiting[0].weight <= self.limit:
+            slot = waiting.popleft()
+            slot.at = now
+            self._used += slot.weight
+            granted.append(slot)
+            if slot is not caller:
+                _wake(slot)
+            slot.wake = None
+        return len(waiting) < before
 
     def __deepcopy__(self, memo: object) -> "RateLimiter":
         return self
+
+
+def _wake(slot: Slot) -> None:
+    if slot.wake is not None:
+        with suppress(RuntimeError):  # its loop has closed
+            slot.wake()
+
+
+class Quota:
+    """One model's limits on requests and tokens."""
+
+    def __init__(self, requests: int | RateLimiter | None, tokens: int | RateLimiter | None) -> None:
+        self._requests, self._tokens = (RateLimiter(n) if isinstance(n, int) else n for n in (requests, tokens))
+
+    async def reserve(self, estimate: int) -> Slot | None:
+        """Wait for room for one request of about this many tokens."""
+        slot = await self._tokens.acquire(estimate) if self._tokens else None
+        try:
+            if self._requests:
+                await self._requests.acquire()
+        except asyncio.CancelledError:
+            self.settle(slot, 0)
+            raise
+        return slot
+
+    def settle(self, slot: Slot | None, tokens: int) -> None:
+        if self._tokens and slot:
+            self._tokens.correct(slot, tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,12 +158,7 @@ class Account:
         self._tokens += sum(usage.total_tokens for _, usage in fresh)
         self._requests += sum(usage.successful_requests for _, usage in fresh)
         if budget.max_cost is not None:
-            if (cost := cost_of([*fresh, (model, UsageMetrics())])) is None:
-                raise BudgetExceededError(
-                    f"A budget in dollars can't be kept, as the price of {model!r} is unknown. "
-                    f"Give it: crewrt.set_price({model!r}, input=..., output=...)."
-                )
-            self._cost += cost
+            self._cost += self.price(model, fresh)
         spent = (
             ("tokens", self._tokens, budget.max_tokens),
             ("requests", self._requests + self.in_flight, budget.max_requests),
@@ -122,3 +170,14 @@ class Account:
                     f"The run has used {used:g} of its budget of {limit:g} {unit}. "
                     "Raise the budget; a checkpointed run can then be resumed."
                 )
+
+    def price(self, model: str, charges: Sequence[Charge] = ()) -> float:
+        """What the charges cost. Raises if a budget in dollars could not follow a call to `model`."""
+        if self.budget.max_cost is None:
+            return 0.0
+        if (cost := cost_of([*charges, (model, UsageMetrics())])) is None:
+            raise BudgetExceededError(
+                f"A budget in dollars can't be kept, as the price of {model!r} is unknown. "
+                f"Give it: crewrt.set_price({model!r}, input=..., output=...)."
+            )
+        return cost

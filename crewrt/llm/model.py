@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+from os import PathLike
 from pkgutil import resolve_name
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, SecretStr, model_validator
+from pydantic import BaseModel, Field, InstanceOf, SecretStr, ValidationInfo, field_validator, model_validator
 
 from crewrt.definition import Definition
-from crewrt.errors import ConfigurationError
+from crewrt.errors import ConfigurationError, LLMConfigurationError
 from crewrt.llm import registry
 from crewrt.llm.call import ModelCall
+from crewrt.llm.limits import Quota, RateLimiter
 from crewrt.llm.messages import Conversation, Provider, Reply, Schema, as_messages
 from crewrt.llm.schemas import schema_of
 from crewrt.runtime.blocking import block_on
@@ -19,6 +22,10 @@ from crewrt.runtime.run import outcome, start
 from crewrt.runtime.scope import current_scope
 
 Messages = str | Sequence[Mapping[str, Any]]
+Rate = Annotated[int, Field(ge=1)] | InstanceOf[RateLimiter] | None
+
+_INHERITED = ("environment", "max_retries", "response_format", "timeout")
+"""What a fallback that is given by name takes from its `LLM`. Other settings may not suit another model."""
 
 
 class LLM(Definition):
@@ -27,7 +34,7 @@ class LLM(Definition):
     model: str
     base_url: str | None = Field(default=None, alias="api_base", exclude=True)
     api_key: SecretStr | None = Field(default=None, exclude=True)
-    api: str = Field(default="completions", pattern="^completions$")
+    api: Literal["completions", "responses"] = "completions"
     api_version: str | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -50,9 +57,36 @@ class LLM(Definition):
     default_headers: dict[str, SecretStr] = Field(default={}, alias="extra_headers", exclude=True)
     extra_body: dict[str, Any] = Field(default={}, alias="additional_params", exclude=True)
     """Merged into each request body as it is."""
+    prompt_caching: bool | Literal["5m", "1h"] | None = None
+    """For Anthropic's protocol. None marks only requests to Claude that are likely to be followed up."""
+    max_rpm: Rate = Field(default=None, exclude=True)
+    max_tpm: Rate = Field(default=None, exclude=True)
+    environment: dict[str, SecretStr] | None = Field(default=None, exclude=True)
+    """Variables that win over the process's own."""
+    fallbacks: Sequence[Any] = Field(default=(), exclude=True)
+    """Models to ask in turn when this one fails: anything that `llm=` takes."""
 
     def __init__(self, model: str | None = None, **settings: Any) -> None:
+        for name in settings.keys() & {"endpoint", "azure_endpoint"}:
+            settings["base_url"] = settings.pop(name) or settings.get("base_url")
         super().__init__(model=registry.default_model() if model is None else model, **settings)
+
+    @classmethod
+    def from_env(cls, path: str | PathLike[str] = ".env", model: str | None = None, **settings: Any) -> Self:
+        """Take the model, key and address from a .env file. `os.environ` fills gaps, and is not changed."""
+        from crewrt.llm.env_file import choose_model, read_variables
+
+        variables = read_variables(path)
+        return cls(choose_model(path, variables, model), environment=variables, **settings)
+
+    @field_validator("fallbacks")
+    @classmethod
+    def _as_models(cls, given: Sequence[Any], info: ValidationInfo) -> list["LLM"]:
+        inherited = {name: info.data[name] for name in _INHERITED if name in info.data}
+        return [
+            LLM(one, **inherited) if isinstance(one, str) and one not in registry.registered else as_llm(one)
+            for one in given
+        ]
 
     @model_validator(mode="after")
     def _check_prefix(self) -> Self:
@@ -61,8 +95,39 @@ class LLM(Definition):
         return self
 
     def route(self) -> tuple[registry.Vendor, str]:
-        base_url = self.base_url or registry.first_variable(registry.VENDORS["openai"].url_variables)
-        return registry.route(self.model, has_base_url=bool(self.base_url or ("/" not in self.model and base_url)))
+        base_url = self.base_url or self.variable(*registry.VENDORS["openai"].url_variables)
+        has_base_url = bool(self.base_url or ("/" not in self.model and base_url))
+        vendor, name = registry.route(self.model, has_base_url=has_base_url)
+        if vendor.name == "gemini":
+            address = (self.base_url or self.variable(*vendor.url_variables) or "").rstrip("/")
+            if address.endswith(("/openai", "/chat/completions")):  # Google's compatible endpoint
+                vendor = replace(vendor, provider=registry.CHAT)
+        if self.api == "responses":
+            if vendor.responses_provider is None:
+                raise LLMConfigurationError(f"The model {self.model!r} has no Responses API. Leave out api=.")
+            vendor = replace(vendor, provider=vendor.responses_provider)
+        return vendor, name
+
+    def variable(self, *names: str) -> str | None:
+        """The first of these variables that is set."""
+        own = self.environment or {}
+        return next((own[name].get_secret_value() for name in names if name in own), None) or registry.first_variable(
+            names
+        )
+
+    def successors(self) -> list["LLM"]:
+        """The fallbacks, each followed by its own, and each once."""
+        found: list[LLM] = []
+        pending = list(self.fallbacks)
+        while pending:
+            if (llm := pending.pop(0)) is not self and llm not in found:
+                found.append(llm)
+                pending[:0] = llm.fallbacks
+        return found
+
+    @cached_property
+    def quota(self) -> Quota:
+        return Quota(self.max_rpm, self.max_tpm)
 
     @cached_property
     def provider(self) -> Provider:
@@ -76,7 +141,8 @@ class LLM(Definition):
 
     def check(self) -> None:
         """Raise now if the key or the address is missing or malformed."""
-        self.provider  # noqa: B018
+        for llm in (self, *self.successors()):
+            llm.provider  # noqa: B018
 
     async def complete(
         self,

@@ -18,15 +18,18 @@ class Vendor:
     url_variables: tuple[str, ...] = ()
     default_model: str | None = None
     needs_key: bool = True
+    responses_provider: str | None = None
+    """The one for `api="responses"`."""
 
 
-_CHAT = "crewrt.providers.openai_chat:OpenAIChat"
+CHAT = "crewrt.providers.openai_chat:OpenAIChat"
+_RESPONSES = "crewrt.providers.openai_responses:OpenAIResponses"
 
 
 def _compatible(name: str, base_url: str, default_model: str | None = None, *, needs_key: bool = True) -> Vendor:
     prefix = name.upper()
     url_variables = (f"{prefix}_BASE_URL", f"{prefix}_API_BASE")
-    return Vendor(name, _CHAT, base_url, (f"{prefix}_API_KEY",), url_variables, default_model, needs_key)
+    return Vendor(name, CHAT, base_url, (f"{prefix}_API_KEY",), url_variables, default_model, needs_key, _RESPONSES)
 
 
 VENDORS = {
@@ -47,13 +50,35 @@ VENDORS = {
         _compatible("mistral", "https://api.mistral.ai/v1", "mistral-small-latest"),
         _compatible("cerebras", "https://api.cerebras.ai/v1", "gpt-oss-120b"),
         _compatible("xai", "https://api.x.ai/v1", "grok-4"),
+        Vendor(
+            "gemini",
+            "crewrt.providers.gemini:Gemini",
+            "https://generativelanguage.googleapis.com",
+            ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+            ("GOOGLE_GEMINI_BASE_URL", "GEMINI_BASE_URL", "GEMINI_API_BASE"),
+            "gemini-3.1-flash-lite",
+        ),
+        Vendor(
+            "azure",
+            "crewrt.providers.azure:AzureChat",
+            "",
+            ("AZURE_API_KEY", "AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN", "AZURE_AD_TOKEN"),
+            ("AZURE_ENDPOINT", "AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE"),
+            responses_provider="crewrt.providers.azure:AzureResponses",
+        ),
         _compatible("ollama", "http://localhost:11434/v1", needs_key=False),
         _compatible("vllm", "http://localhost:8000/v1", needs_key=False),
         Vendor("local", "crewrt.providers.local:LocalModel", needs_key=False),
     )
 }
-_ALIASES = {"hosted_vllm": "vllm", "ollama_chat": "ollama", "claude": "anthropic"}
-_MODEL_VARIABLES = ("MODEL", "MODEL_NAME", "OPENAI_MODEL_NAME")
+_ALIASES = {
+    "hosted_vllm": "vllm",
+    "ollama_chat": "ollama",
+    "claude": "anthropic",
+    "google": "gemini",
+    "azure_openai": "azure",
+}
+MODEL_VARIABLES = ("MODEL", "MODEL_NAME", "OPENAI_MODEL_NAME")
 
 registered: dict[str, Any] = {}
 
@@ -67,14 +92,19 @@ def unregister_llm_provider(name: str) -> None:
     registered.pop(name, None)
 
 
+def vendor_named(prefix: str) -> Vendor | None:
+    return VENDORS.get(_ALIASES.get(prefix.lower(), prefix.lower()))
+
+
 def route(model: str, *, has_base_url: bool) -> tuple[Vendor, str]:
     """Split `vendor/model` into the vendor and the name that the vendor knows."""
     prefix, slash, rest = model.strip().partition("/")
     if not (rest if slash else prefix):
         raise LLMConfigurationError(f"{model!r} names no model. Write it as in 'openai/gpt-4o-mini'.")
     if not slash:
-        return VENDORS["anthropic" if prefix.startswith("claude") and not has_base_url else "openai"], prefix
-    if vendor := VENDORS.get(_ALIASES.get(prefix.lower(), prefix.lower())):
+        maker = "anthropic" if prefix.startswith("claude") else "gemini" if prefix.startswith("gemini-") else "openai"
+        return VENDORS["openai" if has_base_url else maker], prefix
+    if vendor := vendor_named(prefix):
         return vendor, rest
     if has_base_url:
         return VENDORS["openai"], model
@@ -96,7 +126,7 @@ def configured_model() -> str | None:
         for vendor in VENDORS.values()
         if vendor.default_model and first_variable(vendor.key_variables)
     )
-    return first_variable(_MODEL_VARIABLES) or next(defaults, None)
+    return first_variable(MODEL_VARIABLES) or next(defaults, None)
 
 
 def default_model() -> str:

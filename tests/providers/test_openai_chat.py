@@ -132,7 +132,8 @@ async def test_reasoning_goes_back_to_its_own_model_only(server):
     assert own["reasoning_content"].startswith("Hm")
     assert own["reasoning_details"] == [{"type": "reasoning.text", "index": 0, "text": "Hm", "signature": "s"}]
     assert own["tool_calls"][0]["extra_content"] == signature
-    assert set(foreign) == {"role", "content", "tool_calls"}
+    assert set(foreign) == {"role", "content", "tool_calls", "reasoning_content"}
+    assert foreign["reasoning_content"] == ""  # DeepSeek demands the field
     assert "sig" not in json.dumps(foreign)
 
 

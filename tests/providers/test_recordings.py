@@ -10,7 +10,7 @@ from tests.builders import ROOT
 from tests.model_server import Raw
 
 WIRE = ROOT.parent / "shared" / "wire"
-PREFIXES = {"openai-chat": "openai", "anthropic": "anthropic"}
+PREFIXES = {"openai-chat": "openai", "openai-responses": "openai", "anthropic": "anthropic", "gemini": "gemini"}
 FILES = sorted(file for protocol in PREFIXES for file in (WIRE / protocol).glob("*.json"))
 ABSENT = pytest.param(None, id="absent", marks=pytest.mark.skip(reason="the recordings are not in ../shared/wire"))
 
@@ -24,12 +24,16 @@ def cut(data, longest):
 
 
 @pytest.mark.parametrize("longest", [10**9, 7, 300], ids=["whole", "tiny", "medium"])
-@pytest.mark.parametrize("file", [pytest.param(file, id=file.stem) for file in FILES] or [ABSENT])
+@pytest.mark.parametrize(
+    "file", [pytest.param(file, id=f"{file.parent.name}-{file.stem}") for file in FILES] or [ABSENT]
+)
 async def test_a_recorded_response_is_read_right(server, file, longest):
     recording = json.loads(file.read_bytes())
     expected, pieces = recording["expected"], list(cut(recording["body"].encode(), longest))
     server.script(Raw(pieces, recording["status"], {"Content-Type": recording["content_type"]}))
-    call = server.llm(f"{PREFIXES[recording['protocol']]}/m", max_retries=0).complete("Hi", stream=recording["stream"])
+    api = "responses" if recording["protocol"] == "openai-responses" else "completions"
+    llm = server.llm(f"{PREFIXES[recording['protocol']]}/m", api=api, max_retries=0)
+    call = llm.complete("Hi", stream=recording["stream"])
 
     if expected.get("error"):
         with pytest.raises(LLMError) as raised:
