@@ -7,6 +7,7 @@ import resource
 import statistics
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -27,6 +28,8 @@ ONLY_ON = {
     "batch": {"crewai"},
 }
 TIME_LIMIT = 150
+LONG = 20
+"""A measurement that takes longer than this many seconds is not repeated."""
 NO_TELEMETRY = {
     "CREWAI_DISABLE_TELEMETRY": "true",
     "CREWAI_TRACING_ENABLED": "false",
@@ -98,9 +101,10 @@ def main():
                 entrants = [name for name in runtimes if name in ONLY_ON.get(workload, runtimes) or name in OURS[1:]]
                 for _ in range(options.repeats):  # runtimes take turns, so that a slow minute hits them all
                     for runtime in list(entrants):
+                        started = time.monotonic()
                         figures = measure(runtime, workload, url)
                         print(workload, runtime, figures, file=sys.stderr)
-                        if not figures:
+                        if time.monotonic() - started > LONG:
                             entrants.remove(runtime)
                         for unit, value in figures.items():
                             samples[f"{workload}, {unit}"][runtime].append(value)

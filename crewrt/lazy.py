@@ -1,5 +1,6 @@
 """Export the names in a package's `__init__.pyi`, importing each one on first use."""
 
+import ast
 import os
 import sys
 from collections.abc import Callable
@@ -8,10 +9,10 @@ from typing import Any
 
 
 def export_lazily(package: str, file: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
-    """Return `__getattr__`, `__dir__` and `__all__`. The stub holds only `from .module import Name as Name`."""
+    """Return `__getattr__`, `__dir__` and `__all__`."""
     with open(os.path.splitext(file)[0] + ".pyi", encoding="utf-8") as stub:
-        statements = [statement.replace(",", " ").split() for statement in stub.read().split("from ")[1:]]
-    homes = {words[index - 1]: words[0] for words in statements for index, word in enumerate(words) if word == "as"}
+        imports = [node for node in ast.parse(stub.read()).body if isinstance(node, ast.ImportFrom)]
+    homes = {alias.name: "." * node.level + (node.module or "") for node in imports for alias in node.names}
 
     def load(name: str) -> Any:
         if name not in homes:

@@ -26,6 +26,8 @@ class LiveOptions(TypedDict, total=False):
 
     context: Any
     budget: Any
+    session: Any
+    llm: Any
     response_format: Any
     confirmation_handler: Callable[..., Any] | None
     human_input_provider: Any
@@ -40,11 +42,15 @@ class KickoffOptions(SharedOptions, total=False):
     inputs: Mapping[str, Any] | None
     messages: Any
     restore_from_state_id: str | None
+    tool_choice: str | None
+    parallel_tool_calls: bool | None
+    max_turns: int | None
+    execute_tools: bool
 
 
-_STORED = ("inputs", "messages", "input_files", "restore_from_state_id")
-_NEEDED_AGAIN = ("context", "response_format", "budget")
+_NEEDED_AGAIN = ("context", "response_format", "budget", "session")
 _LIVE = frozenset(LiveOptions.__annotations__)
+_STORED = [name for name in KickoffOptions.__annotations__ if name not in (*_LIVE, "run_id")]
 
 
 def as_checkpoint(given: Any) -> Any:

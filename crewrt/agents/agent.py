@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from itertools import product, takewhile
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, model_validator
 
 from crewrt.agents.brief import Brief
 from crewrt.agents.fields import Caching, Guarded, ModelChoice, Worker
@@ -13,16 +14,19 @@ from crewrt.agents.output import AgentOutput
 from crewrt.agents.placeholders import check_inputs, fill
 from crewrt.agents.tools import Tools
 from crewrt.errors import ConfigurationError
-from crewrt.llm.messages import as_messages
+from crewrt.llm.messages import Message, as_messages
 from crewrt.llm.model import LLM, as_llm
 from crewrt.runnable import Runnable
 
 if TYPE_CHECKING:
     from crewrt.agents.planning import PlanningConfig
 
-Hooks = Annotated[
-    list[Callable[[Any], Any]], BeforeValidator(lambda given: [given] if callable(given) else given or [])
-]
+
+def _one_or_more(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
+Hooks = Annotated[list[Callable[[Any], Any]], BeforeValidator(_one_or_more)]
 
 _NO_SANDBOX = "crewrt does not run code that a model writes. Give the agent a tool that calls a sandbox of yours."
 
@@ -32,7 +36,16 @@ class Agent(Worker, Guarded, Runnable[AgentOutput]):
 
     run_kind: ClassVar[str] = "agent"
     first_option: ClassVar[str] = "messages"
-    accepted_options: ClassVar[frozenset[str]] = Runnable.accepted_options | {"messages", "response_format"}
+    accepted_options: ClassVar[frozenset[str]] = Runnable.accepted_options | {
+        "messages",
+        "response_format",
+        "session",
+        "llm",
+        "tool_choice",
+        "parallel_tool_calls",
+        "max_turns",
+        "execute_tools",
+    }
     event_prefix: ClassVar[str] = "AgentExecution"
     not_honoured: ClassVar[Mapping[str, str | None]] = {
         **Worker.not_honoured,
@@ -45,10 +58,17 @@ class Agent(Worker, Guarded, Runnable[AgentOutput]):
     goal: str = ""
     backstory: str = ""
     name: str = ""
-    instructions: str = ""
+    instructions: str | Callable[..., Any] = ""
+    """Text, or a function of the run's `context`."""
+    description: str = ""
+    """Tells other agents when to transfer to it."""
     llm: ModelChoice = None
     """A model's name, an `LLM`, a function or an object. By default the environment decides."""
     tools: Tools = []
+    mcps: Tools = []
+    tool_choice: str | None = None
+    """`auto`, `none`, or until the first call `required` or a tool's name."""
+    parallel_tool_calls: bool | None = None
     allow_delegation: bool = False
     cache: Caching = True
     """False keeps its tool calls out of any cache."""
@@ -77,6 +97,15 @@ class Agent(Worker, Guarded, Runnable[AgentOutput]):
     reasoning: bool = False
     max_reasoning_attempts: int | None = Field(default=None, ge=1)
 
+    sub_agents: "list[InstanceOf[Agent]]" = Field(default=[], repr=False)
+    known_agents: "list[InstanceOf[Agent]]" = Field(default=[], repr=False)
+    """Those that only a tool's `Result` transfers to. A resumed run or stored session finds them here by name."""
+    allow_transfer_back: bool = True
+    transfer_threshold: float | None = Field(default=None, gt=0, le=1)
+    max_handoffs: int = Field(default=10, ge=0)
+    escalation: Annotated[list[Any], BeforeValidator(_one_or_more)] = []
+    states: list[Any] = []
+
     before_model: Hooks = []
     after_model: Hooks = []
     before_tool: Hooks = []
@@ -87,16 +116,25 @@ class Agent(Worker, Guarded, Runnable[AgentOutput]):
         if not (self.role or self.name):
             raise ConfigurationError("An Agent needs a role (with a goal and backstory) or a name (with instructions).")
         self.planning_in_use  # noqa: B018 - refuses a config that can't work
+        if self.states or self.escalation:
+            from crewrt.agents.handoffs import Escalation, State, check_states
+
+            if not all(
+                isinstance(*pair) for pair in [*product(self.states, [State]), *product(self.escalation, [Escalation])]
+            ):
+                raise ConfigurationError(
+                    "states takes a list of State objects, and escalation an Escalation or a list."
+                )
+            check_states(self.states)
         return self
 
     @cached_property
     def model(self) -> LLM:
         return as_llm(self.llm)
 
-    @cached_property
-    def retry_limit(self) -> int:
+    def retry_limit(self, llm: LLM) -> int:
         """One who has set only the LLM's `max_retries` gets just that many."""
-        is_overruled = "max_retries" in self.model.model_fields_set and "max_retry_limit" not in self.model_fields_set
+        is_overruled = "max_retries" in llm.model_fields_set and "max_retry_limit" not in self.model_fields_set
         return 0 if is_overruled else self.max_retry_limit
 
     @cached_property
@@ -125,7 +163,7 @@ class Agent(Worker, Guarded, Runnable[AgentOutput]):
 
     def templates(self) -> Iterator[tuple[str, str]]:
         for text in (self.role, self.goal, self.backstory, self.instructions):
-            if "{" in text:
+            if isinstance(text, str) and "{" in text:
                 yield f"agent {self.run_name!r}", text
 
     def plan_run(self, options: Mapping[str, Any]) -> AgentRun:
@@ -137,8 +175,21 @@ class Agent(Worker, Guarded, Runnable[AgentOutput]):
         output_model = options.get("response_format", self.response_format)
         if output_model is not None and not (isinstance(output_model, type) and issubclass(output_model, BaseModel)):
             raise ConfigurationError("response_format takes a pydantic model class.")
-        messages, files = as_messages(options["messages"]), options.get("input_files", {})
-        return AgentRun(self, Brief(messages, inputs, output_model=output_model, files=files))
+        if options.get("max_turns", 1) < 1:
+            raise ConfigurationError("max_turns must be at least 1.")
+        messages = as_messages(options["messages"]) if "session" not in options else _continuing(options["messages"])
+        brief = Brief(
+            messages, inputs, output_model=output_model, files=options.get("input_files", {}), options=options
+        )
+        return AgentRun(self, brief)
+
+
+def _continuing(given: Any) -> list[Message]:
+    """In a session, the messages may open with the results of calls that the last turn returned unrun."""
+    opening = takewhile(lambda message: isinstance(message, Mapping) and message.get("role") == "tool", given)
+    if not (calls := [{"id": message.get("tool_call_id")} for message in opening]):
+        return as_messages(given)
+    return as_messages([{"role": "assistant", "tool_calls": calls}, *given])[1:]
 
 
 class LiteAgent(Agent):

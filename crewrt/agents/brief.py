@@ -4,6 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from inspect import signature
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
@@ -14,6 +15,7 @@ from crewrt.agents.placeholders import fill
 from crewrt.llm.messages import Message, text_of
 from crewrt.llm.schemas import schema_of
 from crewrt.runtime.recorded import recorded
+from crewrt.threads import call_user
 
 if TYPE_CHECKING:
     from crewrt.agents.loop import AgentRun
@@ -42,12 +44,27 @@ class Brief:
     """Still to be read."""
     read_files: "Mapping[str, FileRef]" = field(default_factory=dict)
     max_rounds: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """What an agent's own kickoff was given. Unlike `context`, these do not reach the agents inside it."""
 
 
-async def opening(work: "AgentRun") -> tuple[str, list[Message]]:
-    """The system prompt, and the messages with all that the agent's settings add to the request."""
+async def system_prompt(work: "AgentRun") -> str:
+    """For the agent that is speaking. It is worked out again when that agent, its state or the context changes."""
     agent, brief = work.agent, work.brief
-    system = prompts.system_prompt(agent, brief.inputs, schema_of(brief.output_model) if brief.output_model else None)
+    if isinstance(agent.instructions, str):
+        own = fill(agent.instructions, brief.inputs)
+    else:
+        context = work.cast.options.get("context", {})
+        own = str(await call_user(agent.instructions, *[context][: len(signature(agent.instructions).parameters)]))
+    instructions = [*filter(None, [own.strip()]), *(work.stage.instructions() if work.stage else ())]
+    output = schema_of(brief.output_model) if brief.output_model else None
+    system = prompts.system_prompt(agent, brief.inputs, instructions, output)
+    return _render(work, agent.system_template, "System", system) if agent.system_template else system
+
+
+async def request(work: "AgentRun", system: str) -> list[Message]:
+    """The messages, with all that the agent's settings add to them."""
+    agent, brief = work.agent, work.brief
     notes: list[str] = []
     parts: list[dict[str, Any]] = []
     if agent.inject_date:
@@ -59,10 +76,8 @@ async def opening(work: "AgentRun") -> tuple[str, list[Message]]:
         from crewrt.agents.planning import make_plan
 
         notes.append("Follow your plan:\n" + await make_plan(work, config, "\n\n".join([work.prompt, *notes]), system))
-    if agent.system_template:
-        system = _render(work, agent.system_template, "System", system)
-    if not (notes or agent.prompt_template or agent.response_template) and agent.use_system_prompt:
-        return system, brief.messages
+    if not (notes or agent.prompt_template or agent.response_template):
+        return brief.messages
 
     def rewrite(text: str) -> str:
         text = "\n\n".join(filter(None, [text, *notes]))
@@ -72,8 +87,7 @@ async def opening(work: "AgentRun") -> tuple[str, list[Message]]:
             text += "\n" + _slot("Response").split(agent.response_template)[0]
         return text
 
-    messages = _with_request(brief.messages, rewrite, parts)
-    return (system, messages) if agent.use_system_prompt else ("", _folded(system, messages))
+    return _with_request(brief.messages, rewrite, parts)
 
 
 async def _today(date_format: str) -> str:
@@ -86,7 +100,8 @@ async def _attach_files(work: "AgentRun") -> tuple[str, list[dict[str, Any]]]:
     unread = {**work.agent.input_files, **work.brief.files}
     files = {**work.brief.read_files, **(await read_once(work, unread) if unread else {})}
     work.files = files
-    work.tools.setdefault("read_file", read_file_tool(files))
+    work.given_tools = [*work.given_tools, read_file_tool(files)]
+    work.tools.setdefault("read_file", work.given_tools[-1])
     return describe_files(files), file_parts(files, work.llm)
 
 
@@ -105,7 +120,7 @@ def _rewritten(message: Message, rewrite: Callable[[str], str], parts: Sequence[
     return {**message, "content": [{"type": "text", "text": text}, *others] if others else text}
 
 
-def _folded(system: str, messages: list[Message]) -> list[Message]:
+def folded(system: str, messages: list[Message]) -> list[Message]:
     """For models that take no system role."""
     preamble = [system, *(text_of(message["content"]) for message in messages if message["role"] == "system")]
     first, *rest = [message for message in messages if message["role"] != "system"]

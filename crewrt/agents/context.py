@@ -21,6 +21,12 @@ class ToolContext:
         """What kickoff was given as `context`."""
         self.agent, self.task, self.crew = call.cast.agent, call.cast.task, call.cast.crew
 
+    @property
+    def session(self) -> Any:
+        """The run's `Session`, or None."""
+        given = self._call.cast.options.get("session")
+        return getattr(given, "session", given)
+
     @classmethod
     def get(cls) -> Self:
         scope = active_scope.get()

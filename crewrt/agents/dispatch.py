@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import Parameter, signature
 from typing import Any
 
@@ -34,6 +34,8 @@ class ToolOutcome:
     text: str
     is_error: bool = False
     is_answer: bool = False
+    effects: dict[str, Any] | None = None
+    """What its `Result` asked for, such as another `agent` or more `context`."""
 
 
 class Refused(Exception):
@@ -112,7 +114,9 @@ class ToolUse(Effect[ToolOutcome]):
             for fatal in _fatal_errors(error):
                 raise fatal from None
             return ToolOutcome(as_text(describe(error)), is_error=True)
-        outcome = ToolOutcome(as_text(result))
+        outcome = _outcome_of(result)
+        if outcome.effects:
+            return outcome
         # What a tool made of one user's context must not serve another.
         is_private = self.saw_context and self._cache is not self.run.tool_cache
         if self._cache and not is_private and (not tool.cache_function or await self._wants_kept(result)):
@@ -212,6 +216,12 @@ class ToolUse(Effect[ToolOutcome]):
             return {"role": "tool", "tool_call_id": self.call.id, "content": f"Error: {text}", "is_error": True}
         return {"role": "tool", "tool_call_id": self.call.id, "content": text}
 
+    def encode(self, result: ToolOutcome) -> Any:
+        if not result.effects or "agent" not in result.effects:
+            return result
+        agent = result.effects["agent"]
+        return replace(result, effects={**result.effects, "agent": getattr(agent, "run_name", agent)})
+
     def decode(self, value: Any) -> ToolOutcome:
         return ToolOutcome(**value)
 
@@ -229,6 +239,21 @@ class ToolUse(Effect[ToolOutcome]):
 
     def _emit(self, cls: "type[events.BaseEvent]", **fields: Any) -> None:
         self.emit(cls, tool_name=self.label, tool_args=self.arguments, call_id=self.call.id, **fields)
+
+
+def _outcome_of(result: Any) -> ToolOutcome:
+    if getattr(type(result), "run_kind", None) == "agent":
+        result = Result(agent=result)
+    if not isinstance(result, Result):
+        return ToolOutcome(as_text(result))
+    asked = {
+        "agent": result.agent,
+        "context": result.context and dict(result.context),
+        **getattr(result, "effects", {}),
+    }
+    handover = result.agent and f"Transferred to {getattr(result.agent, 'run_name', result.agent)}."
+    effects = {name: value for name, value in asked.items() if value is not None}
+    return ToolOutcome(as_text(result) or handover or "", effects=effects or None)
 
 
 def as_text(result: Any) -> str:

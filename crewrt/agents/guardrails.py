@@ -52,14 +52,12 @@ class Guardrails:
         """`chain` pairs each guardrail with its retries; `view` makes the output that a function is shown."""
         self._chain, self._view = chain, view
         self._rejections: Counter[int] = Counter()
-        self._round = -1
 
     async def __call__(self, work: "AgentRun", answer: AgentOutput) -> str | None:
-        self._round += 1
         original = answer.raw
         for index, (guardrail, retries) in enumerate(self._chain):
             check = Check(work, guardrail, self._view(answer), self._rejections[index])
-            passed, text = await check.perform(work, f"guardrail:{self._round}.{index}")
+            passed, text = await check.perform(work, f"guardrail:{work.turns - 1}.{index}")
             if passed:
                 if text is not None and text != answer.raw:
                     _replace(answer, text, work.brief.output_model, check.label)

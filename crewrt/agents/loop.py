@@ -8,15 +8,22 @@ from pydantic import BaseModel
 
 from crewrt import events
 from crewrt.agents import prompts
-from crewrt.agents.brief import Brief, Review, opening
+from crewrt.agents.brief import Brief, Review, folded, request, system_prompt
 from crewrt.agents.dispatch import ToolUse
 from crewrt.agents.output import AgentOutput, AgentStep, StopReason, ToolResult
+from crewrt.agents.signatures import legal_name
 from crewrt.agents.structured import parse_answer
-from crewrt.agents.tools import tools_by_name
-from crewrt.errors import ExecutionTimeoutError, LLMRefusalError, NoAnswerError, OutputValidationError
+from crewrt.agents.tools import BaseTool, is_toolset, tools_by_name
+from crewrt.errors import (
+    ConfigurationError,
+    ExecutionTimeoutError,
+    LLMRefusalError,
+    NoAnswerError,
+    OutputValidationError,
+)
 from crewrt.llm.call import CallPolicy, ModelCall
-from crewrt.llm.messages import Conversation, Reply, ToolCall, text_of
-from crewrt.llm.model import LLM
+from crewrt.llm.messages import Conversation, Message, Reply, ToolCall, text_of
+from crewrt.llm.model import LLM, as_llm
 from crewrt.llm.schemas import schema_of
 from crewrt.runtime.recorded import call_back
 from crewrt.runtime.scope import Cast, Scope
@@ -25,6 +32,7 @@ from crewrt.usage import total_usage
 
 if TYPE_CHECKING:
     from crewrt.agents.agent import Agent
+    from crewrt.agents.handoffs import Stage
 
 
 class AgentRun(Step[AgentOutput]):
@@ -32,38 +40,52 @@ class AgentRun(Step[AgentOutput]):
     completed_type = "agent_execution_completed"
 
     conversation: Conversation
+    history: list[Message]
+    """The conversation without the speaker's system prompt."""
+    llm: LLM
+    tools: dict[str, BaseTool]
+    stage: "Stage | None" = None
+    """Made only when the speaker, the model or the state can change."""
     files: Mapping[str, Any] = {}
+    opening: list[Message]
+    """The system message, if there is one."""
     turns = 0
     rounds_left = 0
     _holds_text = False
+    _unrun: Sequence[ToolCall] = ()
     _deadline: asyncio.Timeout | None = None
     _speaker: Scope
     """The step whose text is the answer under review."""
 
     def __init__(self, agent: "Agent", brief: Brief) -> None:
-        self.agent, self.brief, self.llm = agent, brief, agent.model
+        self.agent = self.entry = agent
+        self.brief, self.given_tools = brief, brief.extra_tools
         self.label = agent.role_for(brief.inputs)
-        self.tools = tools_by_name([*(brief.tools or agent.tools), *brief.extra_tools])
         self.prompt = text_of(brief.messages[-1]["content"])
         self.tool_results: list[ToolResult] = []
-        self.policy = CallPolicy(agent.retry_limit, agent.respect_context_window)
 
     def enter(self) -> None:
-        agent, cast = self.agent, self.cast
+        self.verbose, self.budget = self.agent.verbose, self.agent.budget
+        self._take_floor(self.agent)
+
+    def _take_floor(self, agent: "Agent") -> None:
+        cast, self.agent = self.cast, agent
+        self.role = self.label if agent is self.entry else agent.role_for(self.brief.inputs)
         self.cast = Cast(
-            cast.crew, cast.task, agent, {**cast.names, **agent.event_names, "agent_role": self.label}, cast.options
+            cast.crew, cast.task, agent, {**cast.names, **agent.event_names, "agent_role": self.role}, cast.options
         )
-        self.verbose, self.budget = agent.verbose, agent.budget
-        if (agent.guardrail_chain or self.brief.guardrails) and not (self.withheld or self.shows_drafts()):
-            self.withheld = self._holds_text = True
+        if self._holds_text or not (self.withheld or self.shows_drafts()):
+            is_guarded = agent.guardrail_chain or self.entry.guardrail_chain or self.brief.guardrails
+            self.withheld = self._holds_text = bool(is_guarded)
 
     async def execute(self) -> AgentOutput:
-        limit = self.agent.max_execution_time
+        work = self._take_turn if "session" in self.brief.options else self._work_until_accepted
+        limit = self.entry.max_execution_time
         if limit is None:
-            return await self._work_until_accepted()
+            return await work()
         try:
             async with asyncio.timeout(limit) as self._deadline:
-                return await self._work_until_accepted()
+                return await work()
         except TimeoutError:
             if not (self._deadline and self._deadline.expired()):
                 raise
@@ -71,37 +93,94 @@ class AgentRun(Step[AgentOutput]):
             f"Agent {self.label!r} was stopped at its max_execution_time of {limit} s. Raise it, or split the work."
         )
 
+    async def _take_turn(self) -> AgentOutput:
+        from crewrt.agents.turns import agent_turn
+
+        return await agent_turn(self, self._work_until_accepted)
+
     async def _work_until_accepted(self) -> AgentOutput:
-        system, messages = await opening(self)
-        self.conversation = Conversation([{"role": "system", "content": system}, *messages] if system else [*messages])
-        self._first_message = 1 if system else 0
-        reviews = self._reviews()
+        agent = self.agent
+        if self.stage is None and (agent.sub_agents or agent.states or agent.escalation):
+            self.open_stage()
+        system = await self._equip()
+        self.history = [*await request(self, system)]
+        self._converse(system)
+        guardrails: dict[Agent, Review | None] = {}
         while True:
-            output = await self._shape(*await self._work())
-            for review in reviews:
+            text, reason = await self._work()
+            if reason == "tool_calls":
+                return self._output(text, None, reason)
+            output = await self._shape(text, reason)
+            checks = guardrails.setdefault(self.agent, guardrails.get(self.agent) or self._guardrails())
+            for review in [checks, *self.brief.reviews] if checks else self.brief.reviews:
                 if (objection := await review(self, output)) is not None:
                     self._object(objection)
                     break
             else:
                 if self._step_callbacks():
-                    await self._report("final", AgentStep("final", output.raw, self.label))
-                if reviews or self._step_callbacks():  # they may have called models too
+                    await self._report("final", AgentStep("final", output.raw, self.role))
+                if checks or self._step_callbacks():  # they may have called models too
                     output.token_usage, output.charges = total_usage(self.charges), self.charges
                 return output
 
     async def _work(self) -> tuple[str, StopReason]:
         """Call the model and its tools in turn until there is an answer."""
-        chooser = self.tools and (self.agent.tool_model or getattr(self.cast.crew, "tool_model", None))
-        self.rounds_left = min(self.agent.max_iter, self.brief.max_rounds or self.agent.max_iter)
+        options, most = self.brief.options, self.entry.max_iter
+        self.rounds_left = (
+            options["max_turns"] - 1 if "max_turns" in options else min(most, self.brief.max_rounds or most)
+        )
         while self.rounds_left > 0:
             self.rounds_left -= 1
+            chooser = self.tools and (self.agent.tool_model or getattr(self.cast.crew, "tool_model", None))
             reply = await self._call_model(with_tools=True, chooser=chooser or None)
             if not reply.tool_calls:
                 return self._answer_in(await self._call_model(with_tools=False) if chooser else reply, "answer")
+            if options.get("execute_tools") is False:
+                self._unrun = reply.tool_calls
+                return reply.text, "tool_calls"
             if (answer := await self._use_tools(reply.tool_calls)) is not None:
                 return answer, "tool_answer"
-        self.conversation.messages.append({"role": "user", "content": prompts.ANSWER_NOW})
+        if self.turns:
+            self._say({"role": "user", "content": prompts.ANSWER_NOW})
         return self._answer_in(await self._call_model(with_tools=False), "max_iter")
+
+    def open_stage(self) -> "Stage":
+        from crewrt.agents.handoffs import Stage
+
+        self.stage = self.stage or Stage(self.entry, self.brief.inputs)
+        return self.stage
+
+    async def _equip(self) -> str:
+        """Take up the speaker's model and tools, and return its system prompt."""
+        stage = self.stage
+        if stage and stage.agent is not self.agent:
+            self._take_floor(stage.agent)
+        agent = self.agent
+        stronger = [each.llm for each in stage.escalations if each.llm is not None] if stage else []
+        chosen = self.cast.options.get("llm", stronger[-1] if stronger else None)
+        self.llm = agent.model if chosen is None else as_llm(chosen)
+        self.policy = CallPolicy(agent.retry_limit(self.llm), agent.respect_context_window)
+        tools = [
+            *((agent is self.entry and self.brief.tools) or (*agent.tools, *agent.mcps)),
+            *(stage.tools() if stage else ()),
+        ]
+        for toolset in filter(is_toolset, tools[:]):
+            tools += await toolset.get_tools()
+        self.tools = tools_by_name(tools)
+        if self.given_tools:
+            self.tools = tools_by_name(self.given_tools) | self.tools
+        return await system_prompt(self)
+
+    def _converse(self, system: str) -> None:
+        """Put the history under this system prompt."""
+        self.opening = [{"role": "system", "content": system}] if system and self.agent.use_system_prompt else []
+        self.conversation = Conversation(
+            self.opening + self.history if self.agent.use_system_prompt else folded(system, self.history)
+        )
+
+    def _say(self, message: Message) -> None:
+        self.history.append(message)
+        self.conversation.messages.append(message)
 
     async def _call_model(self, *, with_tools: bool, chooser: LLM | None = None) -> Reply:
         """A `chooser` only picks tools: its words are neither streamed nor taken as the answer."""
@@ -112,8 +191,9 @@ class AgentRun(Step[AgentOutput]):
         specs = [tool.spec for tool in self.tools.values()]
         call = self._speaker = ModelCall(chooser or self.llm, self.conversation, specs, self.policy)
         call.iteration, call.aside = self.turns, chooser is not None
-        if self.tools and not with_tools:
-            call.tool_choice = "none"
+        if self.tools:
+            call.tool_choice = self._tool_choice() if with_tools else "none"
+            call.parallel_tool_calls = self._in_parallel()
         # An enforced schema stops some servers from calling tools, so the two never go together.
         if self.brief.output_model and not (self.tools and with_tools):
             call.output = schema_of(self.brief.output_model)
@@ -123,24 +203,50 @@ class AgentRun(Step[AgentOutput]):
         if not with_tools:
             message.pop("tool_calls", None)  # they are not run, and a call with no result can't be sent again
         if reply.tool_calls or not chooser:
-            self.conversation.messages.append(message)
+            self._say(message)
         return reply
 
+    def _tool_choice(self) -> str | None:
+        choice = self.brief.options.get("tool_choice", self.agent.tool_choice)
+        if choice in (None, "auto", "none"):
+            return choice  # type: ignore[no-any-return]
+        if self.tool_results:  # forcing every turn would never end
+            return None
+        if choice != "required" and legal_name(choice) not in self.tools:
+            raise ConfigurationError(
+                f"tool_choice is {choice!r}. Use auto, none, required or one of {list(self.tools)}."
+            )
+        return legal_name(choice)
+
+    def _in_parallel(self) -> bool | None:
+        return self.brief.options.get("parallel_tool_calls", self.agent.parallel_tool_calls)  # type: ignore[no-any-return]
+
     async def _use_tools(self, calls: Sequence[ToolCall]) -> str | None:
-        """Run the calls of one reply at once, and return the answer if one of them gave it."""
+        """Run the calls of one reply, and return the answer if one of them gave it."""
         uses = {f"tool:{self.turns - 1}.{index}": ToolUse(call, self.tools) for index, call in enumerate(calls)}
+        if self._in_parallel() is False:
+            outcomes = [await use.perform(self, key) for key, use in uses.items()]
+        else:
+            outcomes = await perform_together(self, uses)
+        steered = any(outcome.effects for outcome in outcomes)
+        if steered:
+            from crewrt.agents.steering import steer
+
+            outcomes = steer(self, list(uses.values()), outcomes)
         answer = None
-        for (key, use), outcome in zip(uses.items(), await perform_together(self, uses), strict=True):
-            self.conversation.messages.append(use.message(outcome))
+        for (key, use), outcome in zip(uses.items(), outcomes, strict=True):
+            self._say(use.message(outcome))
             self.tool_results.append(ToolResult(use.label, use.call.arguments, outcome.text, outcome.is_error))
             if use.charges:  # the rounds of coworkers count too
                 self.rounds_left -= use.shared_rounds()
             if self._step_callbacks():
-                await self._report(key[5:], AgentStep("tool", outcome.text, self.label, use.label, use.call.arguments))
+                await self._report(key[5:], AgentStep("tool", outcome.text, self.role, use.label, use.call.arguments))
             if outcome.is_answer and answer is None:
                 answer, self._speaker = outcome.text, use
+        if steered:
+            self._converse(await self._equip())
         if answer is not None:
-            self.conversation.messages.append({"role": "assistant", "content": answer})
+            self._say({"role": "assistant", "content": answer})
             if self.readers and not self.withheld and not getattr(self._speaker, "replayed", False):
                 await self._speaker.publish("text", (answer,))
         return answer
@@ -148,15 +254,17 @@ class AgentRun(Step[AgentOutput]):
     def _answer_in(self, reply: Reply, reason: StopReason) -> tuple[str, StopReason]:
         if not reply.text.strip():
             if reply.refusal:
-                raise LLMRefusalError(f"{self.llm.model} gave agent {self.label!r} no answer: {reply.refusal}")
+                raise LLMRefusalError(f"{self.llm.model} gave agent {self.role!r} no answer: {reply.refusal}")
             if reply.finish_reason == "length":
                 self._give_up("used up its output tokens before it wrote an answer. Raise the LLM's max_tokens.")
             if reason == "max_iter":
-                self._give_up(f"had no answer after max_iter={self.agent.max_iter} tool rounds. Raise max_iter.")
+                self._give_up(
+                    f"had no answer after {self.turns} turns. Raise max_iter={self.entry.max_iter} or max_turns."
+                )
         return reply.text, "length" if reply.finish_reason == "length" else reason
 
     def _give_up(self, why: str) -> NoReturn:
-        raise NoAnswerError(f"Agent {self.label!r} {why}", messages=self.conversation.messages[self._first_message :])
+        raise NoAnswerError(f"Agent {self.role!r} {why}", messages=list(self.history))
 
     async def _shape(self, text: str, reason: StopReason) -> AgentOutput:
         """Validate the answer if a structure was asked for, and ask again a bounded number of times."""
@@ -176,7 +284,7 @@ class AgentRun(Step[AgentOutput]):
             if retries == self.agent.max_output_retries:
                 wanted = model.__name__ if model else "output"
                 raise OutputValidationError(
-                    f"Agent {self.label!r} gave no valid {wanted} in {retries + 1} tries: "
+                    f"Agent {self.role!r} gave no valid {wanted} in {retries + 1} tries: "
                     f"{problem}. Simplify it, or raise max_output_retries. The last answer was: {text[:300]!r}",
                     raw=text,
                 )
@@ -185,13 +293,14 @@ class AgentRun(Step[AgentOutput]):
             reply = await self._call_model(with_tools=False)
             text, reason = self._answer_in(reply, "answer" if reason == "length" else reason)
 
-    def _reviews(self) -> Sequence[Review]:
-        if not (self.agent.guardrail_chain or self.brief.guardrails):
-            return self.brief.reviews
+    def _guardrails(self) -> Review | None:
+        """Those of the agent that was kicked off hold for whoever answers in its place."""
+        speakers = () if self.agent is self.entry else self.agent.guardrail_chain
+        if not (chain := [*speakers, *self.entry.guardrail_chain, *self.brief.guardrails]):
+            return None
         from crewrt.agents.guardrails import Guardrails
 
-        chain = [*self.agent.guardrail_chain, *self.brief.guardrails]
-        return [Guardrails(chain, self.brief.view or AgentOutput.model_copy), *self.brief.reviews]
+        return Guardrails(chain, self.brief.view or AgentOutput.model_copy)
 
     async def release(self, answer: str, *, changed: bool) -> None:
         """Stream an answer that has passed the guardrails."""
@@ -204,7 +313,7 @@ class AgentRun(Step[AgentOutput]):
     def _object(self, objection: str) -> None:
         if self.readers and not self._speaker.withheld and not self.replayed:
             self._speaker.withdraw()
-        self.conversation.messages.append({"role": "user", "content": objection})
+        self._say({"role": "user", "content": objection})
 
     def _step_callbacks(self) -> list[Any]:
         own, crews = self.agent.step_callback, getattr(self.cast.crew, "step_callback", None)
@@ -222,15 +331,19 @@ class AgentRun(Step[AgentOutput]):
             token_usage=total_usage(self.charges),
             charges=self.charges,
             run_id=self.run.run_id,
-            agent_name=self.agent.name or self.label,
-            agent_role=self.label,
-            messages=self.conversation.messages[self._first_message :],
+            agent_name=self.agent.name or self.role,
+            agent_role=self.role,
+            messages=list(self.history),
             tool_results=self.tool_results,
             stop_reason=reason,
+            tool_calls=list(self._unrun),
+            context=self.cast.options.get("context"),
+            state=self.stage.state.name if self.stage and self.stage.state else None,
+            collected=self.stage.collected if self.stage else {},
         )
 
     def emit_started(self) -> None:
-        self._emit("Started", tools=list(self.tools.values()), task_prompt=self.prompt)
+        self._emit("Started", tools=list(self.brief.tools or self.agent.tools), task_prompt=self.prompt)
 
     def emit_completed(self, result: AgentOutput) -> None:
         self._emit("Completed", output=result.raw)

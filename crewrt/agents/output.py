@@ -10,7 +10,7 @@ from crewrt.errors import ConfigurationError
 from crewrt.pricing import cost_of
 from crewrt.usage import UsageMetrics
 
-StopReason = Literal["answer", "tool_answer", "max_iter", "length", "skipped"]
+StopReason = Literal["answer", "tool_answer", "max_iter", "length", "tool_calls", "skipped"]
 
 
 @dataclass(slots=True)
@@ -42,7 +42,13 @@ class AgentStep:
 class Output(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
-    stored_as: ClassVar[dict[str, Any]] = {"messages": [], "description": "", "expected_output": None, "name": None}
+    stored_as: ClassVar[dict[str, Any]] = {
+        "messages": [],
+        "description": "",
+        "expected_output": None,
+        "name": None,
+        "context": None,
+    }
     """What a flow saves in place of the fields that hold prompts."""
 
     raw: str = ""
@@ -105,4 +111,12 @@ class AgentOutput(WorkOutput):
     """Its `messages` lack the agent's system prompt: add one and pass them to kickoff to go on."""
 
     agent_name: str
+    """Of the agent that answered, which a transfer may have changed."""
     agent_role: str
+    tool_calls: list[Any] = Field(default_factory=list)
+    """With `execute_tools=False`, the calls that were not run."""
+    state: str | None = None
+    collected: dict[str, Any] = Field(default_factory=dict)
+    """With `states`, where the conversation stands and the data that its states have collected."""
+    context: Any = Field(default=None, exclude=True, repr=False)
+    """With what tools have added."""

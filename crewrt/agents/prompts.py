@@ -1,11 +1,14 @@
 """Our own words to the model. They are part of each step's fingerprint: changing them stops saved runs resuming."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_json
 
 from crewrt.agents.placeholders import fill
+from crewrt.errors import ConfigurationError
 from crewrt.llm.messages import Schema
 
 if TYPE_CHECKING:
@@ -18,7 +21,9 @@ USE_MARKDOWN = "Format the answer in Markdown, with headings, lists and code blo
 CONTEXT_DIVIDER = "\n\n----------\n\n"
 
 
-def system_prompt(agent: "Agent", inputs: Mapping[str, Any] | None, output: Schema | None) -> str:
+def system_prompt(
+    agent: "Agent", inputs: Mapping[str, Any] | None, instructions: Sequence[str], output: Schema | None
+) -> str:
     parts = []
     if agent.role:
         parts.append(f"You are {fill(agent.role, inputs).strip()}.")
@@ -26,11 +31,20 @@ def system_prompt(agent: "Agent", inputs: Mapping[str, Any] | None, output: Sche
         parts.append(fill(agent.backstory, inputs).strip())
     if agent.goal:
         parts.append(f"Your goal: {fill(agent.goal, inputs).strip()}")
-    if agent.instructions:
-        parts.append(fill(agent.instructions, inputs).strip())
+    parts += instructions
     if output:
         parts.append(output.derive(_ask_for_json))
     return "\n".join(parts)
+
+
+def load_prompt_from(paths: "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]") -> str:
+    """The text of a UTF-8 file. Several files are joined, each under its name."""
+    if not isinstance(paths, str | os.PathLike):
+        return "\n\n".join(f"{Path(path).name}\n----\n{load_prompt_from(path)}" for path in paths)
+    try:
+        return Path(paths).read_text("utf-8-sig").strip()
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigurationError(f"The prompt file {paths} can't be read ({error}). It must exist, as UTF-8.") from None
 
 
 def task_prompt(description: str, expected_output: str, notes: Sequence[str], context: str) -> str:

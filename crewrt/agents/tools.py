@@ -172,10 +172,15 @@ def as_tool(given: Any) -> BaseTool:
     return StructuredTool.from_function(given)
 
 
+def is_toolset(given: Any) -> bool:
+    """It has `async get_tools()`, which is awaited when work begins. MCP servers are toolsets."""
+    return type(given) is not StructuredTool and hasattr(type(given), "get_tools")
+
+
 def tools_by_name(given: Iterable[Any]) -> dict[str, BaseTool]:
     """Keyed by the name that the model sees."""
     tools: dict[str, BaseTool] = {}
-    for item in map(as_tool, given):
+    for item in [item if type(item) is StructuredTool else as_tool(item) for item in given if not is_toolset(item)]:
         other = tools.setdefault(item.spec.name, item)
         if other is not item and other.function != item.function:
             raise ConfigurationError(
@@ -189,7 +194,7 @@ def tools_by_name(given: Iterable[Any]) -> dict[str, BaseTool]:
 def _as_tool_list(given: Any) -> list[BaseTool]:
     if given is not None and not isinstance(given, list | tuple):
         raise ConfigurationError("tools= takes a list, as in tools=[search].")
-    return list(tools_by_name(given or ()).values())
+    return [*tools_by_name(given or ()).values(), *filter(is_toolset, given or ())]
 
 
 Tools = Annotated[list[Any], BeforeValidator(_as_tool_list)]

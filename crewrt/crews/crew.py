@@ -28,6 +28,7 @@ class Crew(Worker, Runnable[CrewOutput]):
     """A run never changes it, so one crew serves any number of concurrent kickoffs."""
 
     run_kind: ClassVar[str] = "crew"
+    accepted_options: ClassVar[frozenset[str]] = Runnable.accepted_options | {"session", "llm"}
     not_honoured: ClassVar[Mapping[str, str | None]] = {
         **Worker.not_honoured,
         "share_crew": "crewrt sends nothing home.",
@@ -133,7 +134,8 @@ class Crew(Worker, Runnable[CrewOutput]):
         inputs = options.get("inputs")
         if not self.before_kickoff_callbacks:  # they may add inputs, so the run checks after them
             self.check_inputs(inputs)
-        for agent in self._workers():  # a key that the last task lacks should not cost the work of the first
+        # A key that the last task lacks should not cost the work of the first.
+        for agent in () if "llm" in options else self._workers():
             agent.model.check()
         files = {**self.input_files, **options.get("input_files", {})}
         return CrewRun(self, None if inputs is None else dict(inputs), files)

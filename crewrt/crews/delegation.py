@@ -9,6 +9,7 @@ from crewrt.agents import prompts
 from crewrt.agents.agent import Agent
 from crewrt.agents.brief import Brief
 from crewrt.agents.dispatch import as_text
+from crewrt.agents.handoffs import find_name
 from crewrt.agents.loop import AgentRun
 from crewrt.agents.tools import BaseTool
 from crewrt.errors import ConfigurationError, GuardrailError, LLMError
@@ -60,7 +61,7 @@ class CoworkerTool(BaseTool):
 
     def validate_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         request = _PURPOSES[self.name][0]
-        role = find_role(arguments.get("coworker"), self.coworkers)
+        role = find_name(arguments.get("coworker"), self.coworkers)
         if role is None or not arguments.get(request):
             names = ", ".join(map(repr, self.coworkers))
             raise ValueError(f"Give `{request}` and `context` as text, and as `coworker` one of: {names}")
@@ -81,14 +82,3 @@ class CoworkerTool(BaseTool):
             max_rounds=max(delegator.rounds_left, 1),
         )
         return (await AgentRun(coworker, brief).perform(call, "agent")).raw
-
-
-def find_role(given: Any, roles: Mapping[str, Any]) -> str | None:
-    """Ignores case, quotes and surplus white space."""
-    if not isinstance(given, str):
-        return None
-    return given if given in roles else next((role for role in roles if _plain(role) == _plain(given)), None)
-
-
-def _plain(name: str) -> str:
-    return " ".join(name.replace('"', "").split()).strip("'[]").casefold()

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from crewrt import events
+from crewrt.agents.dispatch import as_text
 from crewrt.agents.prompts import CONTEXT_DIVIDER
 from crewrt.crews.output import CrewOutput, TaskOutput
 from crewrt.crews.task import ConditionalTask, Task
 from crewrt.crews.task_run import TaskRun
 from crewrt.errors import ConfigurationError, CrewrtError
+from crewrt.llm.messages import Message
 from crewrt.runtime.recorded import recorded
 from crewrt.runtime.scope import Cast
 from crewrt.runtime.step import Step, perform_together
@@ -23,6 +25,7 @@ class CrewRun(Step[CrewOutput]):
     kind = "crew"
     completed_type = "crew_kickoff_completed"
 
+    history: Sequence[Message] = ()
     plans: Mapping[int, str] = {}
     files: Mapping[str, Any] = {}
 
@@ -35,6 +38,25 @@ class CrewRun(Step[CrewOutput]):
         self.verbose, self.budget = self.crew.verbose, self.crew.budget
 
     async def execute(self) -> CrewOutput:
+        if "session" not in self.options:
+            return await self._work_through()
+        from crewrt.agents.turns import turn_in
+
+        async with turn_in(self, self.options["session"]) as turn:
+            asked: Message = {"role": "user", "content": self._as_question()}
+            self.history = turn.history_for([asked])
+            result = await self._work_through()
+            await turn.finish([asked, {"role": "assistant", "content": as_text(result)}], {})
+        return result
+
+    def _as_question(self) -> str:
+        """What a session keeps as the user's side of this run."""
+        inputs = self.inputs or {}
+        if len(inputs) == 1:
+            return str(*inputs.values())
+        return "\n".join(f"{name}: {value}" for name, value in inputs.items()) or self.crew.tasks[0].description
+
+    async def _work_through(self) -> CrewOutput:
         crew = self.crew
         if crew.before_kickoff_callbacks:
             await self._prepare_inputs()

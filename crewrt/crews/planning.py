@@ -36,14 +36,17 @@ async def plan_tasks(work: "CrewRun") -> dict[int, str]:
     sections = []
     for number, task in enumerate(crew.tasks, 1):
         agent = task.agent or crew.performer(task)
-        tools = ", ".join(getattr(tool, "name", None) or tool.__name__ for tool in task.tools or agent.tools)
+        tools = ", ".join(
+            getattr(tool, "name", None) or getattr(tool, "__name__", "MCP tools") for tool in task.tools or agent.tools
+        )
         text = f"Task {number}: {task.description}\nExpected output: {task.expected_output}"
         sections.append(f"{fill(text, inputs)}\nAgent: {agent.role_for(inputs)}\nTools: {tools or 'none'}")
     messages: list[Message] = [
         {"role": "system", "content": _PLANNER},
         {"role": "user", "content": "\n\n".join(sections)},
     ]
-    llm = crew.performer(crew.tasks[0]).model if crew.planning_llm is None else as_llm(crew.planning_llm)
+    chosen = work.cast.options.get("llm", crew.planning_llm)
+    llm = crew.performer(crew.tasks[0]).model if chosen is None else as_llm(chosen)
     text = await ask_aside(work, "plan", llm, messages, schema_of(Plans))
     try:
         plans = parse_answer(text, Plans).list_of_plans_per_task

@@ -67,7 +67,7 @@ class TaskRun(Step[TaskOutput]):
     def _brief(self) -> Brief:
         task, kickoff = self.task, self.kickoff
         brief = Brief(
-            [{"role": "user", "content": self._prompt()}],
+            [*kickoff.history, {"role": "user", "content": self._prompt()}],
             kickoff.inputs,
             tools=task.tools,
             extra_tools=kickoff.coworker_tools(task),
@@ -103,7 +103,8 @@ class TaskRun(Step[TaskOutput]):
         as_json = answer.pydantic if self.task.output_json else None
         json_dict = as_json.model_dump(mode="json") if as_json else answer.json_dict
         model = None if as_json else answer.pydantic
-        opening = self._work.conversation.messages[: -len(answer.messages)]
+        self.role = answer.agent_role
+        opening = self._work.opening
         return self._output(
             raw=answer.raw,
             pydantic=model,

@@ -30,6 +30,7 @@ from .lifecycle import (
     AgentExecutionCompletedEvent as AgentExecutionCompletedEvent,
     AgentExecutionErrorEvent as AgentExecutionErrorEvent,
     AgentExecutionStartedEvent as AgentExecutionStartedEvent,
+    AgentHandoffEvent as AgentHandoffEvent,
     CrewKickoffCompletedEvent as CrewKickoffCompletedEvent,
     CrewKickoffFailedEvent as CrewKickoffFailedEvent,
     CrewKickoffStartedEvent as CrewKickoffStartedEvent,

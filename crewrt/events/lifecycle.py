@@ -81,6 +81,13 @@ class LiteAgentExecutionErrorEvent(AgentExecutionErrorEvent):
     type: str = "lite_agent_execution_error"
 
 
+class AgentHandoffEvent(BaseEvent):
+    type: str = "agent_handoff"
+    from_agent: str
+    to_agent: str
+    reason: str
+
+
 class LLMGuardrailStartedEvent(StepStartedEvent):
     type: str = "llm_guardrail_started"
     guardrail: str

@@ -1,7 +1,7 @@
 """Copy a flow's state, find what a method changed in it, and apply such changes without touching the original."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -10,6 +10,8 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
+from crewrt.state.codec import parts_of
+
 Path = tuple[Any, ...]
 Change = tuple[Literal["set", "delete", "create", "extend", "add", "remove"], Path, Any]
 """`create` puts an empty container where there is none; `extend` is for lists, `add` and `remove` for sets."""
@@ -17,17 +19,6 @@ Change = tuple[Literal["set", "delete", "create", "extend", "add", "remove"], Pa
 ABSENT: Any = object()
 
 _ATOMS = frozenset({str, int, float, bool, type(None), bytes, Decimal, UUID, datetime, date, time, timedelta})
-
-
-def parts_of(value: Any) -> Mapping[Any, Any] | None:
-    """The named parts of a dict, model or dataclass."""
-    if isinstance(value, dict):
-        return value
-    if isinstance(value, BaseModel):
-        return {**value.__dict__, **value.__pydantic_extra__} if value.__pydantic_extra__ else value.__dict__
-    if fields := getattr(type(value), "__dataclass_fields__", None):
-        return {name: getattr(value, name) for name in fields}
-    return None
 
 
 def clone(value: Any) -> Any:

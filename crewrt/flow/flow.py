@@ -14,8 +14,7 @@ from pydantic import BaseModel, create_model
 
 from crewrt.errors import AnswerError, ConfigurationError, HumanFeedbackPending, RunConflictError
 from crewrt.flow import saving
-from crewrt.flow.changes import clone, parts_of
-from crewrt.flow.codec import build, pack, unpack
+from crewrt.flow.changes import clone
 from crewrt.flow.decorators import mark, marks_of
 from crewrt.flow.graph import Graph
 from crewrt.flow.history import History
@@ -26,6 +25,7 @@ from crewrt.runnable import Answers, LiveOptions, Runnable, Starter, as_checkpoi
 from crewrt.runtime.blocking import block_on
 from crewrt.runtime.run import Guest, new_run_id, outcome
 from crewrt.runtime.scope import active_scope, current_scope
+from crewrt.state.codec import build, pack, parts_of, unpack
 
 if TYPE_CHECKING:
     from crewrt.flow.people import HumanFeedbackResult, PendingFeedbackContext

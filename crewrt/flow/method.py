@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from crewrt import events
 from crewrt.flow.changes import Change, name_of
-from crewrt.flow.codec import pack, unpack
 from crewrt.flow.decorators import label_of
 from crewrt.flow.scheduler import Firing
 from crewrt.runtime.journal import Record
 from crewrt.runtime.step import Step
+from crewrt.state.codec import pack, unpack
 from crewrt.threads import call_user
 
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ from pydantic import ValidationError
 from crewrt import state as stores
 from crewrt.definition import list_problems
 from crewrt.errors import ConfigurationError, ResumeMismatchError, RunNotFoundError
-from crewrt.flow.changes import applied, clone, parts_of
-from crewrt.flow.codec import build, pack, unpack
+from crewrt.flow.changes import applied, clone
 from crewrt.flow.history import History
 from crewrt.flow.method import Completion
 from crewrt.runtime.journal import Journal, Record
 from crewrt.runtime.step import Step
+from crewrt.state.codec import build, pack, parts_of, unpack
 
 if TYPE_CHECKING:
     from crewrt.flow.flow import Flow

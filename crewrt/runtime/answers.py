@@ -56,6 +56,10 @@ class Result:
     """The result of a call: returned by a tool, or given by a person for a call of unknown outcome."""
 
     value: Any = None
+    agent: Any = None
+    """The agent, or its name, that takes over the conversation."""
+    context: Mapping[str, Any] | None = None
+    """Laid over the run's context from here on."""
 
 
 _EXPECTED: dict[RequestKind, str] = {
@@ -86,7 +90,7 @@ def settle(request: HumanRequest, answer: Any) -> dict[str, Any]:
             value = {"answer": answer}
         case "unknown_outcome", Rerun():
             value = {"rerun": True}
-        case "unknown_outcome", Result(result):
+        case "unknown_outcome", Result(result, None, None):
             value = {"rerun": False, "result": result}
         case _:
             raise AnswerError(

@@ -84,6 +84,8 @@ class Scope:
     guests: "set[asyncio.Task[Any]] | None" = None
     """Kickoffs and steps that user code started from here, and that are still going."""
     guest_paused = False
+    turn_key: Any = None
+    """The discussion in which it is taking a turn."""
     _occurrences: dict[str, int] | None = None
 
     @classmethod

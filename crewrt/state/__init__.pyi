@@ -3,4 +3,9 @@ from .graph import EventNode as EventNode, EventRecord as EventRecord
 from .history import RuntimeState as RuntimeState, StepInfo as StepInfo
 from .jsonl import JsonProvider as JsonProvider
 from .sqlite import SqliteProvider as SqliteProvider
-from .store import CheckpointProvider as CheckpointProvider, RunInfo as RunInfo, Store as Store
+from .store import (
+    CheckpointProvider as CheckpointProvider,
+    DocumentWrite as DocumentWrite,
+    RunInfo as RunInfo,
+    Store as Store,
+)

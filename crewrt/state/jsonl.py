@@ -4,21 +4,23 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from pydantic_core import from_json, to_json
 
 from crewrt.errors import CheckpointError
-from crewrt.runtime.journal import Header, Record
+from crewrt.runtime.journal import Header, Record, encode
 from crewrt.state.local import LocalClaim, LocalStore, Refused, Standing, Write, make_private_folder
-from crewrt.state.store import FORMAT_VERSION, RunInfo, Store, check_format
+from crewrt.state.store import FORMAT_VERSION, DocumentWrite, RunInfo, Store, check_format
 from crewrt.threads import in_thread
+
+T = TypeVar("T")
 
 _STATUS_LINE = b'{"op":"status"'
 
@@ -75,17 +77,20 @@ class JsonStore(LocalStore):
             raise Refused
         first = to_json({"format": FORMAT_VERSION, "created_at": time.time(), **(write.header or {})}) + b"\n"
         data, mark = first + _lines(write.records), _status_line(write)
+        self._replace(file, data + mark)
+        self._marks[write.claim] = len(data), mark, len(data) + len(mark)
+
+    def _replace(self, file: Path, data: bytes) -> None:
         draft = self.locks / "draft"
         try:
             with open(draft, "wb", opener=_private) as stream:
-                stream.write(data + mark)
+                stream.write(data)
                 stream.flush()
                 os.fsync(stream.fileno())
             draft.replace(file)
         finally:
             draft.unlink(missing_ok=True)
-        _sync_folder(self.path)
-        self._marks[write.claim] = len(data), mark, len(data) + len(mark)
+        _sync_folder(file.parent)
 
     def _append(self, write: Write) -> None:
         file, claim = self._file(write.claim.run_id), write.claim
@@ -130,6 +135,58 @@ class JsonStore(LocalStore):
 
     async def _contents(self, run_id: str) -> tuple[Header, list[Record]]:
         return await in_thread(_read_contents, self._file(run_id))
+
+    async def read_document(self, key: str) -> tuple[int, Any]:
+        document = await self._on_disk(self._document, key)
+        return document["version"], document["data"]
+
+    async def write_document(self, write: DocumentWrite) -> bool:
+        return await self._on_disk(self._write_document, write)
+
+    async def read_log(self, key: str, topic: str) -> list[Any]:
+        def read() -> list[Any]:
+            size, file = self._document(key)["log_sizes"].get(topic), self._document_file(key, topic)
+            lines = file.read_bytes()[:size].splitlines() if size else []
+            return [_parse(line, file, number) for number, line in enumerate(lines, 1)]
+
+        return await self._on_disk(read)
+
+    async def _on_disk(self, work: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return await in_thread(work, *arguments)
+        except OSError as error:
+            raise self._explain(error) from error
+
+    def _document_file(self, key: str, topic: str | None = None) -> Path:
+        name = self._file(key).stem
+        return self.path / "sessions" / (f"{name}.json" if topic is None else f"{name}.{_readable(topic)}.jsonl")
+
+    def _document(self, key: str) -> Any:
+        if not (file := self._document_file(key)).exists():
+            return {"version": 0, "data": None, "log_sizes": {}}
+        document = _parse(file.read_bytes(), file, 1)
+        check_format(document.get("format"), file)
+        return document
+
+    def _write_document(self, write: DocumentWrite) -> bool:
+        make_private_folder(self.path / "sessions")
+        with self._lock("write"):
+            old = self._document(write.key)
+            if old["version"] != write.version:
+                return False
+            # The document says how much of each log counts, so a crash between the two writes leaves no trace.
+            sizes = {topic: size for topic, size in old["log_sizes"].items() if topic not in write.dropped_topics}
+            if write.entries:
+                with open(self._document_file(write.key, write.topic), "ab", opener=_private) as log:
+                    size = log.truncate(sizes.get(write.topic, 0))
+                    sizes[write.topic] = size + log.write(_lines([encode(each, "A turn") for each in write.entries]))
+                    log.flush()
+                    os.fsync(log.fileno())
+            new = {"format": FORMAT_VERSION, "key": write.key, "version": write.version + 1, "log_sizes": sizes}
+            self._replace(self._document_file(write.key), encode({**new, "data": write.data}, "The session"))
+            for topic in write.dropped_topics:
+                self._document_file(write.key, topic).unlink(missing_ok=True)
+        return True
 
     async def _erase(self, claim: LocalClaim) -> None:
         def erase() -> None:

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,9 @@ import aiosqlite
 from pydantic_core import from_json, to_json
 
 from crewrt.errors import CheckpointError
-from crewrt.runtime.journal import Header, Record
+from crewrt.runtime.journal import Header, Record, encode
 from crewrt.state.local import BUSY_SECONDS, LocalClaim, LocalStore, Refused, Standing, Write, make_private_folder
-from crewrt.state.store import FORMAT_VERSION, RunInfo, Store, check_format
+from crewrt.state.store import FORMAT_VERSION, DocumentWrite, RunInfo, Store, check_format
 from crewrt.threads import in_thread
 
 APPLICATION_ID = 0x43524557
@@ -33,6 +33,9 @@ CREATE TABLE runs (
 CREATE TABLE headers (run INTEGER PRIMARY KEY, header TEXT NOT NULL, request TEXT NOT NULL);
 CREATE TABLE commits (run INTEGER NOT NULL, records TEXT NOT NULL);
 CREATE INDEX commits_by_run ON commits (run);
+CREATE TABLE documents (key TEXT PRIMARY KEY, version INTEGER NOT NULL, data TEXT NOT NULL);
+CREATE TABLE logs (key TEXT NOT NULL, topic TEXT NOT NULL, entries TEXT NOT NULL);
+CREATE INDEX logs_by_topic ON logs (key, topic);
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
@@ -58,6 +61,15 @@ CREATE TEMP TRIGGER apply_write INSTEAD OF INSERT ON writes BEGIN
     INSERT INTO headers SELECT key, NEW.header, NEW.request FROM runs
         WHERE NEW.header IS NOT NULL AND run_id = NEW.run_id;
     INSERT INTO commits SELECT key, NEW.records FROM runs WHERE NEW.records IS NOT NULL AND run_id = NEW.run_id;
+END;
+CREATE TEMP VIEW document_writes (key, version, data, topic, entries, dropped) AS
+    SELECT NULL, NULL, NULL, NULL, NULL, NULL;
+CREATE TEMP TRIGGER apply_document_write INSTEAD OF INSERT ON document_writes BEGIN
+    SELECT RAISE(ABORT, 'refused')
+        WHERE NEW.version != coalesce((SELECT version FROM documents WHERE key = NEW.key), 0);
+    INSERT OR REPLACE INTO documents VALUES (NEW.key, NEW.version + 1, NEW.data);
+    DELETE FROM logs WHERE key = NEW.key AND topic IN (SELECT value FROM json_each(NEW.dropped));
+    INSERT INTO logs SELECT NEW.key, NEW.topic, NEW.entries WHERE NEW.entries != '[]';
 END;
 CREATE TEMP TRIGGER erase_run AFTER DELETE ON runs BEGIN
     DELETE FROM headers WHERE run = OLD.key;
@@ -164,6 +176,32 @@ class SqliteStore(LocalStore):
         except ValueError as error:
             raise CheckpointError(f"Run {run_id!r} in {self.path} is damaged or was just deleted: {error}") from None
         return {**header, "request": request}, [record for records in commits for record in records]
+
+    async def read_document(self, key: str) -> tuple[int, Any]:
+        rows = await self._select("SELECT version, data FROM documents WHERE key = ?", key)
+        return next(((version, from_json(data)) for version, data in rows), (0, None))
+
+    async def write_document(self, write: DocumentWrite) -> bool:
+        data, entries, dropped = (
+            encode(part, "The session").decode() for part in (write.data, write.entries, write.dropped_topics)
+        )
+        values = write.key, write.version, data, write.topic, entries, dropped
+        async with self._using():
+            try:
+                await self._db.execute_fetchall("INSERT INTO document_writes VALUES (?,?,?,?,?,?)", values)
+            except sqlite3.IntegrityError:
+                return False
+        return True
+
+    async def read_log(self, key: str, topic: str) -> list[Any]:
+        rows = await self._select("SELECT entries FROM logs WHERE key = ? AND topic = ? ORDER BY rowid", key, topic)
+        return [entry for (entries,) in rows for entry in from_json(entries)]
+
+    async def _select(self, query: str, *values: str) -> Iterable[Any]:
+        if not self.path.exists():
+            return ()
+        async with self._using():
+            return await self._db.execute_fetchall(query, values)
 
     async def _erase(self, claim: LocalClaim) -> None:
         await self._db.execute_fetchall(

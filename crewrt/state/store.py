@@ -1,8 +1,9 @@
 """What a checkpoint provider must offer."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from pydantic import BaseModel, ConfigDict
 
@@ -26,6 +27,19 @@ class RunInfo(BaseModel):
     """The run that it was forked from."""
 
 
+@dataclass(slots=True)
+class DocumentWrite:
+    """A document is small and replaced whole; its logs, one for each topic, only grow. Sessions are kept this way."""
+
+    key: str
+    version: int
+    """The one that was read. The write is refused if the document has moved on."""
+    data: Any
+    topic: str = ""
+    entries: Sequence[Any] = ()
+    dropped_topics: Sequence[str] = ()
+
+
 class Store(Protocol):
     """One location's runs, for one event loop. tests/state/test_store_contract.py holds the rules."""
 
@@ -43,6 +57,14 @@ class Store(Protocol):
 
     async def delete(self, run_id: str) -> None:
         """Raises `RunConflictError` for a run that is in progress."""
+
+    async def read_document(self, key: str) -> tuple[int, Any]:
+        """Its version and data, or 0 and None."""
+
+    async def write_document(self, write: DocumentWrite) -> bool:
+        """All of the write or none of it. False means that someone else wrote first."""
+
+    async def read_log(self, key: str, topic: str) -> list[Any]: ...
 
 
 @runtime_checkable

@@ -264,8 +264,7 @@ async def test_a_rule_that_misspells_an_argument_approves_nothing(refunder, paid
 def test_ctrl_c_at_the_prompt_ends_the_program_in_the_usual_way():
     keyboard, terminal = pty.openpty()
     with subprocess.Popen([sys.executable, "-c", CONSOLE], stdin=terminal, stderr=subprocess.PIPE, cwd=ROOT) as process:
-        while b"act:" not in process.stderr.readline():
-            pass
+        assert any(b"act:" in line for line in process.stderr)
         process.send_signal(signal.SIGINT)
         assert b"KeyboardInterrupt" in process.stderr.read()
     os.close(keyboard)

@@ -1,11 +1,13 @@
 """Stores that released versions wrote must open, whole, for ever.
 
-The files in fixtures/format_1 are never regenerated. For a new format, add a folder: `await write_runs(config)`.
+The files in fixtures/format_1 are never regenerated. For a new format, add a folder with the `write_` functions.
 """
 
 import asyncio
 import shutil
 from contextlib import suppress
+from datetime import date
+from decimal import Decimal
 
 import pytest
 from pydantic import BaseModel
@@ -18,10 +20,12 @@ from crewrt import (
     JsonProvider,
     Result,
     RuntimeState,
+    Session,
     SqliteProvider,
     Task,
     tool,
 )
+from crewrt.flow import Flow, human_feedback, listen, start
 from crewrt.testing import ScriptedLLM, ToolCall
 from tests.builders import ROOT, tool_results
 
@@ -72,7 +76,7 @@ def stored(request, tmp_path):
 
 
 async def test_format_1_lists_and_resumes(stored):
-    statuses = {run.run_id: run.status for run in await stored.list_runs()}
+    statuses = {run.run_id: run.status for run in await stored.list_runs(name="support")}
     assert statuses == {"done": "completed", "paused": "paused", "cut-off": "cancelled", "fork": "paused"}
 
     done = await support([], stored).resume("done")
@@ -90,3 +94,38 @@ async def test_format_1_lists_and_resumes(stored):
 
     fork = await support(['{"refunded": false}'], stored).resume("fork")
     assert [task.raw for task in fork.tasks_output] == ["It is late.", '{"refunded":false}']
+
+
+class Ledger(BaseModel):
+    total: Decimal = Decimal(0)
+    days: set[date] = set()
+
+
+class Billing(Flow[Ledger]):
+    @start()
+    @human_feedback("Send it?", emit=["send"])
+    async def add_up(self):
+        self.state.total += Decimal("1.50")
+        self.state.days.add(date(2030, 1, 2))
+        return Verdict(refunded=False)
+
+    @listen("send")
+    async def send(self, result):
+        return result.output, self.state.total, self.state.days
+
+
+async def write_flow_and_session(checkpoint):
+    await Billing(checkpoint=checkpoint).kickoff(run_id="flow")
+    session = Session("session", store=checkpoint)
+    await session.set("day", date(2030, 1, 2))
+    await Agent(name="Helper", llm=ScriptedLLM(["Hello"])).kickoff("Hi", session=session)
+
+
+async def test_a_flow_and_a_session_of_format_1_go_on(stored):
+    flow = await Billing.from_pending("flow", stored)
+    assert await flow.resume("send") == (Verdict(refunded=False), Decimal("1.50"), {date(2030, 1, 2)})
+
+    session = Session("session", store=stored)
+    await Agent(name="Helper", llm=ScriptedLLM(["Bye"])).kickoff("Again", session=session)
+    assert [message["content"] for message in await session.main.transcript()] == ["Hi", "Hello", "Again", "Bye"]
+    assert (await session.get("day"), session.token_usage.successful_requests) == (date(2030, 1, 2), 2)

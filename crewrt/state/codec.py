@@ -3,7 +3,7 @@
 import base64
 import collections
 import pathlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -17,7 +17,6 @@ from pydantic import BaseModel
 
 import crewrt
 from crewrt.errors import CheckpointError, ResumeMismatchError
-from crewrt.flow.changes import parts_of
 
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _SCALARS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -56,6 +55,17 @@ class _Unstorable(Exception):
         self.kind, self.path = type(value).__name__, ""
 
 
+def parts_of(value: Any) -> Mapping[Any, Any] | None:
+    """The named parts of a dict, model or dataclass."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, BaseModel):
+        return {**value.__dict__, **value.__pydantic_extra__} if value.__pydantic_extra__ else value.__dict__
+    if fields := getattr(type(value), "__dataclass_fields__", None):
+        return {name: getattr(value, name) for name in fields}
+    return None
+
+
 def pack(value: Any, name: str) -> Any:
     """`name` is what an error calls the value."""
     try:
@@ -63,7 +73,7 @@ def pack(value: Any, name: str) -> Any:
     except _Unstorable as error:
         raise CheckpointError(
             f"{name}{error.path} is a {error.kind}, which a checkpoint can't store. Use plain data, dates, sets, "
-            "enums, dataclasses or pydantic models; keep clients and secrets on the flow itself or in `context`."
+            "enums, dataclasses or pydantic models; keep clients and secrets in `context`."
         ) from None
 
 

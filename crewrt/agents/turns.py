@@ -1,0 +1,87 @@
+"""One run's turn in a session: read the history as a step, work, and append the turn as a step."""
+
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING, Any
+
+from crewrt.agents.output import AgentOutput
+from crewrt.agents.sessions import Discussion, Session, within_window
+from crewrt.errors import ConfigurationError
+from crewrt.llm.messages import Message, as_messages
+from crewrt.runtime.recorded import recorded
+from crewrt.runtime.scope import Scope
+
+if TYPE_CHECKING:
+    from crewrt.agents.loop import AgentRun
+
+
+class Turn:
+    def __init__(self, scope: Scope, discussion: Discussion, before: Mapping[str, Any]) -> None:
+        self._scope, self.discussion, self.before = scope, discussion, before
+
+    def history_for(self, new: list[Message]) -> list[Message]:
+        history = list(self.before["messages"])
+        if new[0]["role"] == "tool":  # the results of calls that the last turn returned unrun
+            return history
+        # Calls that never got their results can't be sent.
+        answered = [*(message["role"] == "tool" for message in history[1:]), False]
+        history = [
+            m for m, has_results in zip(history, answered, strict=False) if has_results or not m.get("tool_calls")
+        ]
+        window = self.discussion.session.history_window
+        return within_window(history, None if window is None else max(window - len(new), 0))
+
+    async def finish(self, messages: list[Message], changes: dict[str, Any]) -> None:
+        scope = self._scope
+        # The id that the first step drew tells this turn from any other, even one with the same run id.
+        turn_id = f"{scope.call_id} {self.before['nonce']}"
+
+        async def append() -> None:
+            await self.discussion.session.load()
+            await self.discussion.add_turn(turn_id, messages, scope.charges, changes)
+
+        await recorded(scope, "session:write", append, messages[-1]["content"])
+
+
+@asynccontextmanager
+async def turn_in(scope: Scope, given: Any) -> AsyncIterator[Turn]:
+    discussion = given.main if isinstance(given, Session) else given
+    if not isinstance(discussion, Discussion):
+        raise ConfigurationError("session= takes a Session or one of its discussions.")
+    session = discussion.session
+
+    async def read() -> dict[str, Any]:
+        await session.load()
+        kept = {name: discussion._data[name] for name in ("messages", "states", "collected")}
+        return {**kept, "active_agent": discussion.active_agent, "nonce": os.urandom(4).hex()}
+
+    async with AsyncExitStack() as stack:
+        key = scope.turn_key = session.id, discussion.id
+        if not any(outer.turn_key == key for outer in scope.lineage() if outer is not scope):
+            await stack.enter_async_context(session._turn_at(discussion.id))  # a turn sees the one before it
+        yield Turn(scope, discussion, await recorded(scope, "session:read", read, key))
+
+
+async def agent_turn(work: "AgentRun", converse: Callable[[], Awaitable[AgentOutput]]) -> AgentOutput:
+    """Go on where the last turn ended: with its history, its speaker and its state."""
+    async with turn_in(work, work.brief.options["session"]) as turn:
+        before, new, discussion = turn.before, work.brief.messages, turn.discussion
+        history = turn.history_for(new)
+        work.brief.messages = as_messages([*history, *new]) if new[0]["role"] == "tool" else [*history, *new]
+        stage, name = work.open_stage(), before["active_agent"]
+        entry, known = discussion.session._agents.get(discussion.id, (None, None))
+        known = known if entry is work.entry and known.run_name == name else None
+        stage.agent = (name and stage.find(name)) or known or work.entry
+        stage.states, stage.collected = dict(before["states"]), dict(before["collected"])
+        output = await converse()
+        discussion.session._agents[discussion.id] = work.entry, stage.agent
+        speakers = {"starting_agent": work.entry.run_name, "active_agent": stage.agent.run_name}
+        changes = {**speakers, "states": stage.states, "collected": stage.collected, "trail": stage.trail}
+        await turn.finish(_lasting(new, output.messages[len(work.brief.messages) :]), changes)
+    return output
+
+
+def _lasting(new: list[Message], written: list[Message]) -> list[Message]:
+    """What the user said, the calls with their results, and the answer: not rejected drafts, or our own reminders."""
+    return [*new, *(m for m in written[:-1] if m["role"] == "tool" or m.get("tool_calls")), written[-1]]

@@ -1,0 +1,185 @@
+import asyncio
+from datetime import date
+
+import pytest
+
+from crewrt import Agent, HumanFeedbackPending, LLMError, RuntimeState, Session, ToolContext, aclose, tool
+from crewrt.errors import CheckpointError, ConfigurationError
+from crewrt.testing import ScriptedLLM, ToolCall
+from tests.builders import agent, crew, python
+from tests.model_server import Chat
+
+
+@pytest.fixture(params=["stored", "in memory"])
+def session(request, checkpoint):
+    """Each call gives the same session; a stored one through a new object, as a web service would."""
+    kept = {}
+
+    def get(**options):
+        if request.param == "stored":
+            return Session("s", store=checkpoint, **options)
+        return kept.setdefault("s", Session(**options))
+
+    return get
+
+
+def contents(messages):
+    return [message["content"] for message in messages if message["role"] != "system"]
+
+
+def echo(messages):
+    return f"re {messages[-1]['content']}"
+
+
+async def test_a_turn_sees_the_earlier_ones_and_other_sessions_do_not(session):
+    llm = ScriptedLLM(["one", "two", "three"])
+    await agent(llm).kickoff("a", session=session())
+    await agent(llm).kickoff("b", session=session())
+    await agent(llm).kickoff("c", session=Session())
+    assert [contents(request.messages) for request in llm.requests] == [["a"], ["a", "one", "b"], ["c"]]
+    assert contents((await session().load()).history) == ["a", "one", "b", "two"]
+
+
+@pytest.mark.parametrize("window", range(1, 12))
+async def test_the_window_never_splits_a_call_from_its_results_or_drops_the_turn_in_progress(window):
+    llm = ScriptedLLM([[ToolCall("act"), ToolCall("act")], "done"] * 3)
+    helper, session = agent(llm, tool(lambda: "ok", name="act")), Session(history_window=window)
+    for turn in "abc":
+        await helper.kickoff(turn, session=session)
+
+    opening, closing = (request.messages[1:] for request in llm.requests[-2:])
+    roles = "".join(message["role"][0] for message in closing)
+    assert (len(opening) <= window, contents(closing[-4:])) == (True, ["c", "", "ok", "ok"])
+    assert (roles[0], roles.replace("att", "").count("t")) == ("u", 0)
+    assert len(await session.main.transcript()) == 15
+
+
+async def test_the_active_agent_lasts_and_the_trail_shows_how(session):
+    billing = Agent(name="Billing", llm=ScriptedLLM(["Hello", "Still me"]))
+    go = ToolCall("transfer_to_agent", {"agent_name": "Billing"})
+    front = Agent(name="Front", llm=ScriptedLLM([go, "Anew"]), sub_agents=[billing])
+
+    names = [(await front.kickoff(text, session=session())).agent_name for text in "ab"]
+    main = (await session().load()).main
+
+    assert (names, main.starting_agent, main.active_agent) == (["Billing"] * 2, "Front", "Billing")
+    assert main.trail == [{"from": "Front", "to": "Billing", "reason": ""}]
+    await main.clear()
+    assert ((await front.kickoff("c", session=session())).agent_name, len(await main.transcript())) == ("Front", 2)
+
+
+async def test_discussions_are_created_found_renamed_and_deleted(session):
+    expert = Agent(name="Expert", llm=echo)
+    front = Agent(name="Front", llm=echo, sub_agents=[expert])
+    taxes = await session().create_discussion("taxes", "For 2030", starting_agent=expert)
+    assert (await front.kickoff("a", session=taxes)).agent_name == "Expert"
+    await front.kickoff("b", session=session())
+
+    await taxes.rename("money")
+
+    found = await session().find_discussion("money")
+    assert (found.id, found.description, contents(found.history)) == (taxes.id, "For 2030", ["a", "re a"])
+    with pytest.raises(ConfigurationError, match="named 'money' already"):
+        await session().create_discussion("money")
+    await found.delete()
+    assert [each.name for each in (await session().load()).discussions] == ["main"]
+    with pytest.raises(ConfigurationError, match="has been deleted"):
+        await front.kickoff("c", session=taxes)
+
+
+async def test_tools_reach_their_own_sessions_state(session):
+    both_in = asyncio.Barrier(2)
+
+    async def whoami(context: ToolContext):
+        await context.session.set("name", context.context)
+        await both_in.wait()
+        return await context.session.get("name")
+
+    helper = agent(lambda messages: ToolCall("whoami"), tool(whoami, result_as_answer=True))
+    runs = (helper.kickoff("Go", session=each, context=name) for name, each in [("a", session()), ("b", Session())])
+    assert [output.raw for output in await asyncio.gather(*runs)] == ["a", "b"]
+
+    await session().set("day", date(2030, 1, 2))
+    await asyncio.gather(*(session().update("count", lambda n: n + 1, 0) for _ in range(20)))
+    await session().delete("name")
+    assert [await session().get(key) for key in ("day", "count", "name")] == [date(2030, 1, 2), 20, None]
+
+
+async def test_turns_at_once_follow_each_other(session):
+    async def model(messages):
+        await asyncio.sleep(0.002)
+        return f"{len(messages)}"
+
+    await asyncio.gather(*(agent(model).kickoff("q", session=session()) for _ in range(5)))
+    assert contents(await session().main.transcript())[1::2] == ["2", "4", "6", "8", "10"]
+
+
+async def test_turns_from_several_processes_are_all_kept_whole(checkpoint):
+    program = f"""
+import sys
+from tests.builders import *
+from crewrt import CheckpointConfig, JsonProvider, Session, SqliteProvider
+store = CheckpointConfig({checkpoint.location!r}, provider={checkpoint.provider!r})
+async def main():
+    for turn in range(10):
+        await agent(lambda m: m[-1]["content"]).kickoff(f"{{sys.argv[1]}}{{turn}}", session=Session("s", store=store))
+asyncio.run(main())
+"""
+    assert await asyncio.gather(*(python("-c", program, name) for name in "abc")) == [(0, "", "")] * 3
+    said = contents(await Session("s", store=checkpoint).main.transcript())
+    assert (said[::2] == said[1::2], len(set(said))) == (True, 30)
+
+
+async def test_a_turn_is_added_when_it_finishes_and_only_once(session, checkpoint):
+    llm = ScriptedLLM([ToolCall("act"), LLMError("down"), "draft", "done"])
+    act = tool(lambda: "ok", name="act", requires_approval=True)
+    helper = agent(llm, act, checkpoint=checkpoint, guardrail=lambda output: output.raw == "done")
+    with pytest.raises(HumanFeedbackPending) as paused:
+        await helper.kickoff("Go", session=session(), run_id="r")
+    with pytest.raises(ConfigurationError, match="session="):
+        await helper.resume("r")
+    with pytest.raises(LLMError):
+        await helper.resume("r", {paused.value.requests[0].id: True}, session=session())
+    assert await session().main.transcript() == []
+
+    await helper.resume("r", session=session())
+    saved = await RuntimeState.load(checkpoint, "r")
+    await checkpoint.delete("r")  # as if it had died just after it wrote the session
+    saved.records[:] = [record for record in saved.records if record["path"] != "agent/session:write"]
+    await saved.restore(checkpoint)
+    await helper.resume("r", session=session())
+
+    assert contents(await session().main.transcript()) == ["Go", "", "ok", "done"]
+    assert (await session().load()).token_usage.successful_requests == 3
+
+
+async def test_a_session_totals_usage_and_cost_until_reset(session, server):
+    server.script(Chat("a"), Chat("b", usage={"prompt_tokens": 11, "completion_tokens": 2}))
+    outputs = [await agent(server.llm("gpt-4o-mini")).kickoff("Go", session=session()) for _ in range(2)]
+
+    total = await session().load()
+    assert (total.token_usage.total_tokens, total.cost) == (28, pytest.approx(sum(output.cost for output in outputs)))
+    await total.reset_usage()
+    assert (total.token_usage.total_tokens, total.cost, len(total.history)) == (0, 0, 4)
+
+
+async def test_a_crew_takes_a_session(session):
+    llm = ScriptedLLM(["notes", "answer", "more notes", "more"])
+    team = crew(agent(llm), "Study {question}", "Reply")
+    for question in ("Why?", "How?"):
+        await team.kickoff({"question": question}, session=session())
+    assert contents(llm.requests[3].messages)[:2] == ["Why?", "answer"]
+    assert contents((await session().load()).history) == ["Why?", "answer", "How?", "more"]
+
+
+async def test_a_stored_session_refuses_what_it_cannot_keep_and_clears_to_nothing(checkpoint, tmp_path):
+    stored = Session("s", store=checkpoint)
+    await agent(echo).kickoff("MARK", session=stored)
+    with pytest.raises(CheckpointError, match=r"state\.lock is a Lock"):
+        await stored.set("lock", asyncio.Lock())
+    assert {path.stat().st_mode & 0o077 for path in (tmp_path / "store").rglob("*")} == {0}
+
+    await stored.clear()
+    await aclose()
+
+    assert not any(b"MARK" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())

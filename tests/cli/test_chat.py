@@ -1,0 +1,21 @@
+from tests.builders import ROOT, spawn
+from tests.model_server import Chat
+
+AGENT = ROOT / "docs" / "examples" / "weather_agent.py"
+
+
+async def chat(server, typed, *options):
+    process = await spawn("-m", "crewrt", "chat", AGENT, *options, OPENAI_BASE_URL=server.url, OPENAI_API_KEY="test")
+    out, err = await process.communicate(typed.encode())
+    assert (process.returncode, err) == (0, b"")
+    return out.decode()
+
+
+async def test_a_chat_streams_remembers_and_can_be_continued(server):
+    server.script(Chat(calls=[("get_weather", {"city": "Oslo"})]), "It is sunny", "Yes", "Again", "Anew")
+
+    out = await chat(server, "Oslo?\n\nSure?\n/usage\n/exit\nnever sent\n", "--session", "s", "--model", "openai/m")
+    await chat(server, "Well?\n/clear\nHello\n", "--session", "s")
+
+    assert out == "[get_weather {'city': 'Oslo'}]\nWeather: It is sunny\nWeather: Yes\n45 tokens\n"
+    assert [len(request["messages"]) for request in server.requests] == [2, 4, 6, 8, 2]
