@@ -4,8 +4,10 @@ from typing import Any
 
 import click
 
+from crewrt.cli.chat import chat
 from crewrt.cli.demo import demo
 from crewrt.cli.new import new
+from crewrt.cli.plot import plot
 from crewrt.cli.run import run
 from crewrt.cli.runs import runs
 from crewrt.console import printable
@@ -20,7 +22,9 @@ class Commands(click.Group):
             raise click.ClickException(printable(str(error))) from None
 
 
-@click.group(cls=Commands, commands=[demo, new, run, runs], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=Commands, commands=[chat, demo, new, plot, run, runs], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="crewrt")
 def main() -> None:
     """An async-first, event-driven agent runtime."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TextIO
 
 import click
+from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from crewrt import console, state
@@ -64,8 +65,8 @@ class Execution:
             return self._paused(output)
         if self.as_json:
             self._report("completed", "", output=output)
-        else:
-            text = str(getattr(output, "raw", output))
+        elif output is not None:
+            text = _as_text(output)
             console.write(text if text.endswith("\n") else text + "\n", self.out)
         return 0
 
@@ -149,5 +150,21 @@ class Execution:
         if for_people:
             console.write(for_people + "\n", sys.stderr)
         if self.as_json:
-            outcome = to_jsonable_python({"status": status, "run_id": self.run_id, **details}, fallback=str)
+            outcome = {"status": status, "run_id": self.run_id} | {key: _as_data(each) for key, each in details.items()}
             console.write(json.dumps(outcome) + "\n", self.out)
+
+
+def _as_text(output: Any) -> str:
+    """A flow's result may be any value."""
+    if isinstance(raw := getattr(output, "raw", None), str):
+        return raw
+    if isinstance(output, dict | list | tuple | BaseModel):
+        return json.dumps(_as_data(output), indent=2, ensure_ascii=False)
+    return str(output)
+
+
+def _as_data(value: Any) -> Any:
+    try:
+        return to_jsonable_python(value, fallback=str)
+    except ValueError:  # bytes that are not text, or a value that holds itself
+        return str(value)

@@ -14,28 +14,49 @@ from crewrt.definition import did_you_mean
 from crewrt.errors import ConfigurationError
 from crewrt.runnable import Runnable
 
-_MAIN_FILES = ("crew.py", "src/*/crew.py", "src/*/main.py", "*/crew.py")
+_MAIN_FILES = ("crew.py", "src/*/crew.py", "src/*/main.py", "flow.py", "*/crew.py")
 
 
 def load_target(target: str, *, model: str | None = None) -> Runnable[Any]:
     """Load a file, module or folder, with an optional `:name` after it. `model` replaces each agent's own."""
-    place, _, name = target.rpartition(":")
-    if not (place and all(part.isidentifier() for part in name.split("."))) or os.path.exists(target):
-        place, name = target, ""
+    place, name = _split(target)
     if model:
         os.environ["MODEL"] = model  # reaches the agents that a flow makes as it goes
     _load_env(Path(place))
-    found = _load(place, name)
+    found = _as_runnable(*_load(place, name))
     if model:
         _use_model(found, model)
     return found
 
 
+def load_flow(target: str) -> Any:
+    """A flow or its class, which is not made into one, since it may need arguments."""
+    from crewrt.flow import Flow
+
+    place, name = _split(target)
+    _load_env(Path(place))
+    found, label = _load(place, name)
+    if not (isinstance(found, type) and issubclass(found, Flow) and found is not Flow):
+        found = _as_runnable(found, label)
+        if not isinstance(found, Flow):
+            raise ConfigurationError(f"{label} is not a flow. Name one, as in app.py:MyFlow.")
+    return found
+
+
 def agents_in(target: Runnable[Any]) -> list[Any]:
     """Every agent that is known before the target runs."""
+    if target.run_kind == "flow":  # its `tasks` and `agents` may be anything, such as methods
+        return []
     of_tasks = [task.agent for task in getattr(target, "tasks", ())]
     agents = [target, *getattr(target, "agents", ()), *of_tasks, getattr(target, "manager_agent", None)]
     return [agent for agent in dict.fromkeys(agents) if agent is not None and agent.run_kind == "agent"]
+
+
+def _split(target: str) -> tuple[str, str]:
+    place, _, name = target.rpartition(":")
+    if not (place and all(part.isidentifier() for part in name.split("."))) or os.path.exists(target):
+        return target, ""
+    return place, name
 
 
 def _use_model(target: Runnable[Any], model: str) -> None:
@@ -61,7 +82,8 @@ def _load_env(path: Path) -> None:
     load_env()
 
 
-def _load(place: str, name: str) -> Runnable[Any]:
+def _load(place: str, name: str) -> tuple[Any, str]:
+    """What is there, and what to call it in an error."""
     from crewrt.project.folder import project_from_yaml, yaml_folder
 
     path = Path(place)
@@ -69,7 +91,7 @@ def _load(place: str, name: str) -> Runnable[Any]:
         if file := _main_file(path):
             path = file
         elif yaml_folder(path) and not name:
-            return project_from_yaml(path)
+            return project_from_yaml(path), place
         else:
             raise ConfigurationError(
                 f"{path.resolve()} has no crew.py, no src/<package>/crew.py, and no agents.yaml with tasks.yaml. "
@@ -85,7 +107,7 @@ def _load(place: str, name: str) -> Runnable[Any]:
         ) from None
     label = str(path) if path.is_file() else place
     name = name or _only_candidate(module, label)
-    return _as_runnable(_attribute(module, name, label), f"{label}:{name}")
+    return _attribute(module, name, label), f"{label}:{name}"
 
 
 def _main_file(folder: Path) -> Path | None:

@@ -39,7 +39,7 @@ class View:
         if event.type == "llm_call_completed":
             self.tokens += event.usage.total_tokens
             self.calls += 1
-        if event.type == "human_feedback_requested":
+        if isinstance(event, events.HumanFeedbackRequestedEvent):
             self._questions.add(event.path)
             self._asking.set()
             self.step_aside()
@@ -95,6 +95,12 @@ def tool_call(event: Any) -> str:
 def _describe(event: Any, seconds: float) -> tuple[str, str] | None:
     """A line and its style."""
     match event.type:
+        case "method_execution_started":
+            return f"Method {event.method_name}", "bold"
+        case "method_execution_finished":
+            return f"  Method {event.method_name} done in {seconds:.1f}s", "green"
+        case "method_execution_failed":
+            return f"  Method {event.method_name} failed", "red"
         case "task_started":
             return f"{task_title(event)} ({shorten(event.agent_role or '', 40)})", "bold"
         case "task_completed":
