@@ -52,7 +52,7 @@ class Endpoint:
         resources = loop_resources()
         pool = resources.get(_new_pool, _new_pool, aiohttp.TCPConnector.close)
         if self._request is None:
-            proxy = _proxy_for(self._url)
+            proxy = proxy_for(self._url)
             self._request = aiohttp.ClientRequest(
                 "POST", self._url, headers=self._headers, proxy=proxy, loop=resources.loop
             )
@@ -95,7 +95,7 @@ def _write_head(request: aiohttp.ClientRequest) -> bytes:
     return "\r\n".join([f"POST {target} HTTP/1.1", *headers, "Content-Length: "]).encode()
 
 
-def _proxy_for(url: URL) -> URL | None:
+def proxy_for(url: URL) -> URL | None:
     proxy = getproxies().get(url.scheme)
     if not proxy or url.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(url.host or ""):
         return None

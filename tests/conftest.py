@@ -12,7 +12,9 @@ from tests.model_server import ModelServer
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch, tmp_path):
     for name in list(os.environ):
-        if name.endswith(("_API_KEY", "_BASE_URL", "_API_BASE", "_AUTH_TOKEN", "MODEL_NAME")) or name == "MODEL":
+        if name.endswith(("_API_KEY", "_BASE_URL", "_API_BASE", "_AUTH_TOKEN", "MODEL_NAME")) or name.startswith(
+            ("MODEL", "AZURE_", "OPENAI_")
+        ):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
     yield

@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from yarl import URL
 
 from crewrt.agents.tools import BaseTool
-from crewrt.providers.transport import _proxy_for
+from crewrt.providers.transport import proxy_for
 from crewrt.tools.errors import ToolError, redact
 from crewrt.tools.keys import VARIABLES, get_api_key
 from crewrt.tools.network import read_up_to, session, web_url
@@ -83,7 +83,7 @@ class ServiceTool(BaseTool):
         name, scheme = self.key_header
         # A redirect could carry the key to another host.
         async with session().request(
-            method, url, json=body, headers={name: scheme + key}, allow_redirects=False, proxy=_proxy_for(url)
+            method, url, json=body, headers={name: scheme + key}, allow_redirects=False, proxy=proxy_for(url)
         ) as response:
             data, has_more = await read_up_to(response, LARGEST_REPLY)
         if has_more:
