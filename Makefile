@@ -41,5 +41,5 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/pip
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[local,dev]"
+	$(BIN)/pip install --quiet --editable ".[local,minilm,dev]"
 	@touch $@ $(VENV)/.demo
