@@ -1,6 +1,7 @@
 """The step that runs a flow: it feeds the scheduler, from the journal first and then from live methods."""
 
 import asyncio
+import time
 from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,9 @@ from crewrt.runtime.step import Pause, Step, task_group
 if TYPE_CHECKING:
     from crewrt.flow.flow import Flow
 
+TIME_SLICE = 0.0005
+"""Seconds for which methods that never wait may hold the event loop."""
+
 
 class FlowRun(Step[Any]):
     kind = "flow"
@@ -26,6 +30,7 @@ class FlowRun(Step[Any]):
     next_order = 0
     _last_output: Any = None
     _paused = False
+    _yield_at = 0.0
 
     def __init__(self, flow: "Flow[Any]", options: Mapping[str, Any]) -> None:
         self.flow, self.label, self.request = flow, flow.run_name, options
@@ -117,7 +122,9 @@ class FlowRun(Step[Any]):
             self._paused = True
             return []
         fired = [each for each in step.fired if each.asks] if self._paused else step.fired
-        await asyncio.sleep(0)  # methods that never wait must not hold the loop
+        if len(self.scheduler.open) > 1 or time.monotonic() > self._yield_at:
+            await asyncio.sleep(0)
+            self._yield_at = time.monotonic() + TIME_SLICE
         return fired
 
     def pause_result(self, pending: HumanFeedbackPending) -> Any:
