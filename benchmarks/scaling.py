@@ -64,10 +64,24 @@ async def resume(steps, checkpoint):
     assert (await agent.resume(run_id)).raw == "done"
 
 
+async def session_turns(turns, checkpoint):
+    """Each turn opens the session anew, as a web service would."""
+
+    async def model(messages):
+        return "x" * 200
+
+    agent = crewrt.Agent(name="Helper", llm=model)
+    for turn in range(turns + 50):
+        if turn == turns:
+            yield
+        await agent.kickoff("Hello", session=crewrt.Session("s", store=checkpoint))
+
+
 JOBS = [
     ("flow: fan-out of {:,}", fan_out, 1000, (False, True)),
     ("flow: cycle of {:,} laps", cycle, 10_000, (False, True)),
     ("flow: 50 steps on {:,} KB of state", large_state, 1000, (False, True)),
+    ("50 turns on a stored session of {:,}", session_turns, 1000, (True,)),
     ("resume a run of {:,} steps", resume, 1000, (True,)),
 ]
 
