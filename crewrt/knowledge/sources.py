@@ -1,0 +1,174 @@
+"""Knowledge sources: CrewAI's names and arguments, on the loaders."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, SecretStr, model_validator
+
+from crewrt.definition import Definition
+from crewrt.errors import ConfigurationError
+from crewrt.knowledge.loaders import Chunk, FileLoader, StringLoader, hash_of, span
+from crewrt.knowledge.reading import DocumentError
+from crewrt.knowledge.tables import csv_records, json_records, packed
+
+KNOWLEDGE_FOLDER = "knowledge"
+Paths = Path | list[Path] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    """One text to index. Its functions block."""
+
+    name: str
+    """What snippets cite."""
+    key: str
+    """The same after its content has changed, where it has an identity apart from that."""
+    metadata: dict[str, Any]
+    stamp: Callable[[], Hashable]
+    """Cheap. While it stays the same in a process, so does the digest."""
+    digest: Callable[[], str]
+    """A hash of the content and of how it is cut."""
+    chunks: Callable[[], Iterator[Chunk]]
+
+
+class BaseKnowledgeSource(Definition):
+    """A source of your own implements `documents`."""
+
+    first_field: ClassVar[str] = "content"
+    not_honoured = {"storage": "give the storage to Knowledge.", "source_type": None}
+
+    chunk_size: int = Field(default=4000, ge=1)
+    """In characters."""
+    chunk_overlap: int = Field(default=200, ge=0)
+    metadata: dict[str, Any] = {}
+    collection_name: str | None = None
+
+    def __init__(self, first: Any = None, /, **fields: Any) -> None:
+        if first is not None and fields.setdefault(self.first_field, first) is not first:
+            raise TypeError(f"{type(self).__name__} got {self.first_field!r} twice.")
+        super().__init__(**fields)
+
+    @model_validator(mode="after")
+    def _check_overlap(self) -> Self:
+        if self.overlap >= self.chunk_size:
+            raise ConfigurationError(
+                f"chunk_overlap ({self.chunk_overlap}) must be less than chunk_size ({self.chunk_size})."
+            )
+        return self
+
+    @property
+    def overlap(self) -> int:
+        """The default gives way to a small `chunk_size`."""
+        is_chosen = "chunk_overlap" in self.model_fields_set
+        return self.chunk_overlap if is_chosen else min(self.chunk_overlap, self.chunk_size // 5)
+
+    @abstractmethod
+    def documents(self) -> list[Document]: ...
+
+
+class StringKnowledgeSource(BaseKnowledgeSource):
+    content: str = Field(repr=False)
+    name: str | None = None
+    """What snippets cite. By default the `source` in its metadata, or else "text"."""
+
+    def documents(self) -> list[Document]:
+        loader = StringLoader(self.content, "characters", self.chunk_size, overlap=self.overlap)
+        name = self.name or str(self.metadata.get("source", "text"))
+        key = f"text:{hash_of(name, self.content)}"
+
+        def stamp() -> Hashable:
+            return loader.size, loader.overlap  # the key covers the content
+
+        def chunks() -> Iterator[Chunk]:
+            return (Chunk(chunk.text.strip()) for chunk in loader.chunks())
+
+        return [Document(name, key, dict(self.metadata), stamp, loader.digest, chunks)]
+
+
+class BaseFileKnowledgeSource(BaseKnowledgeSource):
+    first_field: ClassVar[str] = "file_paths"
+
+    file_path: Paths = None
+    file_paths: Paths = None
+
+    @model_validator(mode="after")
+    def _check_paths(self) -> Self:
+        if not (self.file_path or self.file_paths):
+            raise ConfigurationError(f"{type(self).__name__} needs a file, as in file_paths=['notes.txt'].")
+        return self
+
+    def documents(self) -> list[Document]:
+        groups = [each if isinstance(each, list) else [each] for each in (self.file_path, self.file_paths) if each]
+        found = {_find(path): path for group in groups for path in group}
+        return [self._document(path, given) for path, given in found.items()]
+
+    def _document(self, path: Path, given: Path) -> Document:
+        loader = self._loader(path)
+        # A name goes into prompts, so it leaves out the folders of this machine.
+        name = given.name if given.is_absolute() else given.as_posix()
+        settings = (type(self).__name__, self.chunk_size, self.overlap, *self._settings())
+        return Document(
+            name,
+            str(path),
+            dict(self.metadata),
+            lambda: (loader.stamp(), settings),
+            lambda: hash_of(loader.digest(), settings),
+            partial(self._chunks, loader),
+        )
+
+    def _settings(self) -> tuple[Any, ...]:
+        return ()
+
+    def _loader(self, path: Path) -> FileLoader:
+        return FileLoader(path, "characters", self.chunk_size, overlap=self.overlap)
+
+    def _chunks(self, loader: FileLoader) -> Iterator[Chunk]:
+        return (Chunk(chunk.text.strip(), chunk.location) for chunk in loader.chunks())
+
+
+class TextFileKnowledgeSource(BaseFileKnowledgeSource):
+    pass
+
+
+class PDFKnowledgeSource(BaseFileKnowledgeSource):
+    password: SecretStr | None = None
+
+    def _loader(self, path: Path) -> FileLoader:
+        return super()._loader(path).model_copy(update={"is_pdf": True, "password": self.password})
+
+
+class JSONKnowledgeSource(BaseFileKnowledgeSource):
+    def _chunks(self, loader: FileLoader) -> Iterator[Chunk]:
+        def locate(first: str, last: str) -> str:
+            return f"{first} to {last}" if first and last and first != last else first and last
+
+        return packed(json_records(loader.path), self.chunk_size, self.overlap, locate)
+
+
+class CSVKnowledgeSource(BaseFileKnowledgeSource):
+    delimiter: str | None = Field(default=None, pattern=r'^[^"\r\n]$')
+    header_row: int | None = Field(default=None, ge=0)
+    """Counted from 1; 0 if there is none. Like the delimiter, it is found from the file when it is left out."""
+
+    def _settings(self) -> tuple[Any, ...]:
+        return self.delimiter, self.header_row
+
+    def _chunks(self, loader: FileLoader) -> Iterator[Chunk]:
+        records = csv_records(loader.path, self.delimiter, self.header_row)
+        return packed(records, self.chunk_size, self.overlap, partial(span, "row"))
+
+
+def _find(path: Path) -> Path:
+    path = path.expanduser()
+    places = [path] if path.is_absolute() else [KNOWLEDGE_FOLDER / path, path]
+    for place in places:
+        if place.is_file():
+            return place.resolve()
+    looked = " or ".join(str(place.absolute()) for place in places)
+    if any(place.is_dir() for place in places):
+        raise DocumentError(f"The knowledge source {path} is a folder. List its files in file_paths=.")
+    raise DocumentError(f"The knowledge file {path} was not found at {looked}.")

@@ -1,0 +1,182 @@
+"""Read CSV and JSON as records, in which each value stands beside its name."""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from crewrt.knowledge.loaders import Chunk, StringLoader
+from crewrt.knowledge.reading import DocumentError, open_text
+
+SAMPLE_LINES = 200
+_SPACE = re.compile(r"\s*")
+
+
+@dataclass(slots=True)
+class Record:
+    place: Any
+    fields: list[tuple[str, str]]
+
+
+def csv_records(path: Path, delimiter: str | None = None, header_row: int | None = None) -> Iterator[Record]:
+    """Rows are numbered as a spreadsheet shows them. Those above the header are kept, without names."""
+    with open_text(path) as file:
+        sample = list(islice(file, SAMPLE_LINES))
+        if sample and (declared := re.fullmatch(r'"?sep=(.)"?[,;\t ]*\n?', sample[0], re.IGNORECASE)):
+            delimiter, sample = delimiter or declared[1], sample[1:]
+        delimiter = delimiter or _find_delimiter(sample)
+        if header_row is None:
+            header_row = _find_header(_sampled(sample, delimiter))
+        names: list[str] = []
+        number = 0
+        try:
+            for number, cells in enumerate(_rows(chain(sample, file), delimiter), 1):
+                if number == header_row:
+                    names = [" ".join(cell.split()) for cell in cells]
+                elif names and any(cells[len(names) :]):
+                    raise DocumentError(
+                        f"Row {number} of {path} has {_extent(cells)} cells, but the header in row {header_row} has "
+                        f"{len(names)}. Quote cells that hold {delimiter!r}, or set delimiter= or header_row=."
+                    )
+                elif number < header_row and any(cells):
+                    yield Record(number, [("", cell) for cell in cells if cell])
+                elif any(cells):
+                    yield Record(number, [(_name(names, index), cell) for index, cell in enumerate(cells) if cell])
+        except csv.Error as error:
+            raise DocumentError(f"Row {number + 1} of {path} is not valid CSV: {error}. Check its quotes.") from None
+        if number == header_row and any(names):  # a lone row may be data
+            yield Record(number, [("", name) for name in names if name])
+
+
+def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ", strict=True):
+        yield [cell.strip() for cell in row]
+
+
+def _sampled(lines: list[str], delimiter: str) -> list[list[str]]:
+    rows: list[list[str]] = []
+    with suppress(csv.Error):  # the sample may end inside quotes, or the delimiter be the wrong one
+        rows.extend(_rows(lines, delimiter))
+    return rows
+
+
+def _find_delimiter(sample: list[str]) -> str:
+    """The one that gives most rows the same width. Commas lose a tie, since they also occur in numbers and prose."""
+
+    def regularity(delimiter: str) -> int:
+        return max(Counter(len(row) for row in _sampled(sample, delimiter) if len(row) > 1).values(), default=0)
+
+    best = max("\t;,|", key=regularity)
+    rows = [row for row in _sampled(sample, best) if any(row)]
+    # One column, in which a few cells happen to hold the character. No cell holds a unit separator.
+    return "\x1f" if rows and len(rows[0]) == 1 and regularity(best) * 2 <= len(rows) - 3 else best
+
+
+def _find_header(rows: list[list[str]]) -> int:
+    """The first row that spans the table. A title or a note above it is narrower."""
+    if not (extents := Counter(_extent(row) for row in rows if any(row))):
+        return 0
+    width = max(extents, key=lambda extent: (extent > 1 and extents[extent] > 1, extents[extent], extent))
+    for number, row in enumerate(rows, 1):
+        filled = sum(map(bool, row))
+        if filled >= width * 0.75 or (filled > 1 and _extent(row) >= width):
+            return number
+    return next(number for number, row in enumerate(rows, 1) if any(row))
+
+
+def _extent(row: list[str]) -> int:
+    return max((index for index, cell in enumerate(row, 1) if cell), default=0)
+
+
+def _name(names: list[str], index: int) -> str:
+    return (index < len(names) and names[index]) or f"column {index + 1}"
+
+
+def json_records(path: Path) -> Iterator[Record]:
+    """A record for each object, with the path to it. Several values in a row, as in JSON Lines, read as a list."""
+    with open_text(path) as file:
+        text = file.read()
+    # Pairs keep repeated keys, and text keeps numbers as they were written.
+    decoder = json.JSONDecoder(object_pairs_hook=tuple, parse_float=str, parse_int=str, parse_constant=str)
+    values, position = [], 0
+    try:
+        while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+            value, position = decoder.raw_decode(text, position)
+            values.append(value)
+        yield from _flattened(values[0] if len(values) == 1 else values, "")
+    except json.JSONDecodeError as error:
+        raise DocumentError(f"{path} is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise DocumentError(f"{path} is nested too deeply to be read.") from None
+
+
+def _flattened(value: Any, place: str) -> Iterator[Record]:
+    if isinstance(value, list) and not _is_flat(value):
+        for index, item in enumerate(value):
+            yield from _flattened(item, f"{place}[{index}]")
+        return
+    fields, below = [], []
+    for name, item in _leaves(value, place):
+        if _is_flat(item):
+            fields.append((name, _as_text(item)))
+        else:
+            below.append((item, name))
+    if fields and value != []:
+        yield Record(place, fields)
+    for item, name in below:
+        yield from _flattened(item, name)
+
+
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, tuple) and value:
+        for key, item in value:
+            yield from _leaves(item, f"{name}.{key}" if name else key)
+    else:
+        yield name, value
+
+
+def _is_flat(value: Any) -> bool:
+    return not (isinstance(value, list) and any(isinstance(item, list | tuple) for item in value))
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_as_text, value)) or "none"
+    return value.encode(errors="replace").decode() if isinstance(value, str) else json.dumps(value)
+
+
+def packed(records: Iterable[Record], size: int, overlap: int, locate: Callable[[Any, Any], str]) -> Iterator[Chunk]:
+    """Whole records, one a line. The last ones that fit in `overlap` are repeated in the next chunk."""
+    held: list[tuple[str, Any]] = []
+    length = 0
+    for record in records:
+        for line in _as_lines(record, size, overlap):
+            if held and length + len(line) > size:
+                yield Chunk("\n".join(text for text, _ in held), locate(held[0][1], held[-1][1]))
+                while held and (length > overlap or length + len(line) > size):
+                    length -= len(held.pop(0)[0]) + 1
+            held.append((line, record.place))
+            length += len(line) + 1
+    if held:
+        yield Chunk("\n".join(text for text, _ in held), locate(held[0][1], held[-1][1]))
+
+
+def _as_lines(record: Record, size: int, overlap: int) -> Iterator[str]:
+    """A record that is too long goes field by field, and each piece of a long value repeats its name."""
+    fields = [(f"{name}: " if name else "", value) for name, value in record.fields]
+    if len(whole := " | ".join(label + value for label, value in fields)) <= size:
+        yield whole
+        return
+    for label, value in fields:
+        room = max(size - len(label), size // 2, 1)
+        if len(value) <= room:
+            yield label + value
+        else:
+            for piece in StringLoader(value, "characters", room, overlap=min(overlap, room // 2)).chunks():
+                yield label + piece.text.strip()
