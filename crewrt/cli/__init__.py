@@ -6,6 +6,7 @@ import click
 
 from crewrt.cli.chat import chat
 from crewrt.cli.demo import demo
+from crewrt.cli.digest import digest
 from crewrt.cli.new import new
 from crewrt.cli.plot import plot
 from crewrt.cli.run import run
@@ -23,7 +24,9 @@ class Commands(click.Group):
 
 
 @click.group(
-    cls=Commands, commands=[chat, demo, new, plot, run, runs], context_settings={"help_option_names": ["-h", "--help"]}
+    cls=Commands,
+    commands=[chat, demo, digest, new, plot, run, runs],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="crewrt")
 def main() -> None:

@@ -116,7 +116,8 @@ class FileLoader(Loader):
 
     def _lines(self, longest: int) -> Iterator[Line]:
         if self.is_pdf:
-            for page, text in enumerate(pdf_pages(self.path, self.password and self.password.get_secret_value()), 1):
+            password = self.password.get_secret_value() if self.password else None
+            for page, text in enumerate(pdf_pages(self.path, password), 1):
                 for line, _ in _lines_of(io.StringIO(text + "\n", newline=None), longest, paged=False):
                     yield line, page
         else:

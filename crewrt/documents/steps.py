@@ -1,0 +1,94 @@
+"""One request about a document, as a step: the digest of a chunk, or a merge of digests."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from crewrt.agents import prompts
+from crewrt.agents.structured import parse_answer
+from crewrt.documents import templates
+from crewrt.documents.output import ChunkCompletedEvent, ChunkStartedEvent
+from crewrt.documents.shapes import Shaped
+from crewrt.errors import ContextWindowError, LLMRefusalError, OutputValidationError
+from crewrt.llm.call import ModelCall
+from crewrt.llm.messages import Conversation, Message, Reply
+from crewrt.llm.schemas import schema_of
+from crewrt.runtime.step import Step
+
+if TYPE_CHECKING:
+    from crewrt.documents.work import Work
+
+
+class Ask(Step[Any]):
+    advice: ClassVar[str]
+    """What to do when the request is too long."""
+
+    def __init__(self, work: "Work[Any]", label: str, request: list[str], *, is_answer: bool) -> None:
+        """Only an answer is streamed and takes the structure. The others are notes on the way to it."""
+        self.work, self.label, self.request, self.is_answer = work, label, request, is_answer
+
+    async def execute(self) -> Any:
+        model = self.work.job.model if self.is_answer else None
+        if model:
+            self.request.append(templates.STRUCTURE.format(schema=to_json(schema_of(model).parameters).decode()))
+        messages: list[Message] = [
+            {"role": "system", "content": templates.SYSTEM},
+            {"role": "user", "content": "\n\n".join(self.request)},
+        ]
+        tries = self.work.mapper.max_output_retries + 1
+        for attempt in range(tries):
+            call, reply = await self._ask(messages, model, attempt)
+            is_cut = reply.finish_reason == "length"
+            if model is None:
+                self.work.cut_short += [self.label] * is_cut
+                return reply.text
+            try:
+                value = parse_answer(reply.text, model)
+                return value.root if isinstance(value, Shaped) else value
+            except OutputValidationError as error:
+                problem = f"{error}{' (the token limit cut it off)' if is_cut else ''}"
+            if self.readers and not (call.withheld or call.replayed):
+                call.withdraw()
+            messages += [reply.message(), {"role": "user", "content": prompts.FIX_STRUCTURE.format(problem=problem)}]
+        raise OutputValidationError(
+            f"The model gave no valid structure for {self._where} in {tries} tries: {problem}. Simplify it, or raise "
+            f"max_output_retries. The last answer was: {reply.text[:300]!r}",
+            raw=reply.text,
+        )
+
+    async def _ask(
+        self, messages: list[Message], model: type[BaseModel] | None, attempt: int
+    ) -> tuple[ModelCall, Reply]:
+        # The default policy never shortens a request, which would drop some of the document.
+        call = ModelCall(self.work.mapper.model, Conversation(messages))
+        call.output, call.aside, call.iteration = schema_of(model) if model else None, not self.is_answer, attempt
+        try:
+            reply = await call.perform(self, f"llm:{attempt}")
+        except ContextWindowError as error:
+            raise ContextWindowError(f"{self._where} is too long for {call.label}. {self.advice} {error}") from None
+        if reply.refusal and not reply.text.strip():
+            raise LLMRefusalError(f"{call.label} gave no answer for {self._where}: {reply.refusal}")
+        return call, reply
+
+    @property
+    def _where(self) -> str:
+        return f"{self.work.label}, {self.label}"
+
+
+class Merge(Ask):
+    kind = "merge"
+    advice = "Lower merge_characters, or ask for shorter digests."
+
+
+class Digest(Ask):
+    kind = "chunk"
+    completed_type = "chunk_completed"
+    advice = "Lower the loader's size."
+    index: int
+
+    def emit_started(self) -> None:
+        self.emit(ChunkStartedEvent, document=self.work.label, index=self.index, location=self.label)
+
+    def emit_completed(self, result: Any) -> None:
+        self.emit(ChunkCompletedEvent, document=self.work.label, index=self.index, location=self.label, output=result)

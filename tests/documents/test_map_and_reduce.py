@@ -1,0 +1,218 @@
+import asyncio
+import re
+import signal
+
+import pytest
+from pydantic import BaseModel
+
+from crewrt.documents import TEMPLATES, DocumentError, FileLoader, MapLLM, StringLoader
+from crewrt.errors import ConfigurationError, ContextWindowError, LLMError, OutputValidationError, ResumeMismatchError
+from crewrt.testing import ScriptedLLM
+from tests.builders import agent, chunks_of, spawn, until
+from tests.model_server import HANG, Chat, Raw, failure
+
+SCHEMA = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 1}}, "required": ["n"]}
+
+
+class Count(BaseModel):
+    n: int
+
+
+def text(count):
+    return "".join(f"w{n}\n" for n in range(count))
+
+
+def lines(count):
+    return StringLoader(text(count), by="lines", size=1)
+
+
+def echo(body):
+    return " ".join(re.findall(r"\bw\d+", body["messages"][-1]["content"]))
+
+
+async def test_map_keeps_the_order_and_bounds_the_calls_in_flight():
+    waiting, most = [], 0
+
+    async def model(messages):
+        nonlocal most
+        waiting.append(turn := asyncio.Event())
+        most = max(most, len(waiting))
+        if len(waiting) == 3:
+            for each in reversed(waiting):
+                asyncio.get_running_loop().call_soon(each.set)
+        await turn.wait()
+        waiting.remove(turn)
+        return echo({"messages": messages})
+
+    digests = await MapLLM(lines(9), llm=model, max_concurrency=3).map("Repeat.")
+
+    assert digests == text(9).split()
+    assert (most, digests.locations[-1], digests.token_usage.successful_requests) == (3, "line 9", 9)
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 20])
+async def test_a_tree_merges_every_digest_in_order_and_streams_only_the_last(server, count):
+    mapper = MapLLM(lines(count), llm=server.script(echo).llm(), merge_characters=1)
+
+    chunks, output = await chunks_of(mapper.reducing(template="facts").stream())
+
+    assert output.raw.split() == text(count).split()
+    assert "".join(chunk.content for chunk in chunks) == output.raw
+    assert (output.iterations, output.stop_reason, len(server.requests)) == (count, "end", 2 * count - 1)
+    assert (TEMPLATES["facts"].reduce in server.requests[-1]["messages"][-1]["content"]) == (count > 1)
+
+
+async def test_a_callback_accumulates_and_stops_early(server):
+    def collect(state, digest):
+        state.acc.append((state.location, digest))
+        if state.iterations == 2:
+            state.stop()
+
+    initial = []
+    output = await MapLLM(lines(9), llm=server.script(echo).llm()).reduce("Repeat.", callback=collect, initial=initial)
+
+    assert output.acc == [("line 1", "w0"), ("line 2", "w1")]
+    assert (output.stop_reason, len(server.requests), initial) == ("callback", 2, [])
+
+
+@pytest.mark.parametrize(("cap", "reason"), [(2, "max_iterations"), (3, "end")])
+async def test_a_reduce_prompt_shows_the_result_so_far_up_to_the_cap(server, cap, reason):
+    async def replace(state, digest):
+        return digest
+
+    mapper = MapLLM(lines(3), llm=server.script(echo).llm())
+
+    output = await mapper.reduce("Repeat.", "Merge.", callback=replace, max_iterations=cap)
+
+    assert (output.raw.split(), output.stop_reason) == (text(cap).split()[::-1], reason)
+
+
+async def test_a_json_schema_is_sent_checked_and_asked_for_again():
+    llm = ScriptedLLM(['{"n": 0}', 'Sorry: {"n": 2}'])
+
+    chunks, digests = await chunks_of(MapLLM(lines(1), llm=llm).mapping("Count.", response_format=SCHEMA).stream())
+
+    assert digests == [{"n": 2}]
+    assert llm.requests[0].output.parameters == SCHEMA
+    assert "$.n: 0 is less than the minimum" in llm.requests[1].messages[-1]["content"]
+    assert [chunk.type for chunk in chunks].count("reset") == 1
+
+
+async def test_asking_again_is_bounded():
+    llm = ScriptedLLM(["no", "{}", "unused"])
+
+    with pytest.raises(OutputValidationError, match="line 1 in 2 tries"):
+        await MapLLM(lines(1), llm=llm, max_output_retries=1).map("Count.", response_format={"schema": SCHEMA})
+
+
+async def test_only_the_top_of_a_tree_takes_the_structure():
+    llm = ScriptedLLM(["one", "one", '{"n": 2}'])
+
+    output = await MapLLM(lines(2), llm=llm).reduce("Count.", response_format=Count)
+
+    assert output.pydantic == Count(n=2)
+    assert [request.output is None for request in llm.requests] == [True, True, False]
+
+
+async def test_text_is_never_dropped_silently(server):
+    with pytest.warns(UserWarning, match="cut off 1 of the digests"):
+        await MapLLM(lines(1), llm=server.script(Chat("half", finish="length")).llm()).map("Repeat.")
+    with pytest.raises(ContextWindowError, match=r"line 1 is too long.*loader's size"):
+        await MapLLM(lines(1), llm=ScriptedLLM([ContextWindowError("full")])).map("Repeat.")
+    with pytest.raises(DocumentError, match="no text"):
+        await MapLLM(StringLoader(" \n"), llm=server.llm()).map("Repeat.")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({}, "give a prompt"),
+        ({"template": "fact"}, "'facts'"),
+        ({"prompt": "x", "response_format": {"type": 3}}, "Schema"),
+    ],
+)
+async def test_a_request_that_can_not_work_is_refused(options, cause):
+    with pytest.raises(ConfigurationError, match=cause):
+        await MapLLM(lines(1)).map(**options)
+
+
+async def test_cancelling_aborts_the_calls_and_starts_no_more(server, no_tasks_left):
+    mapper = MapLLM(lines(50), llm=server.script(Raw([HANG])).llm(), max_concurrency=2)
+
+    async with mapper.mapping("Repeat.").stream() as run:
+        await until(lambda: len(server.requests) == 2)
+
+    await server.left.wait()
+    assert (run.interrupted, len(server.requests)) == (True, 2)
+    no_tasks_left()
+
+
+async def test_it_joins_the_run_of_the_agent_whose_tool_calls_it(server, heard, checkpoint):
+    async def skim():
+        return str(await MapLLM(lines(2), llm=server.llm()).map("Repeat."))
+
+    server.script(Chat(calls=[("skim", {})]), echo, echo, "done")
+
+    output = await agent(server.llm(), skim, checkpoint=checkpoint).kickoff("Go")
+
+    assert output.token_usage.successful_requests == 4
+    done = {(event.run_id, event.index, event.output) for event in heard if event.type == "chunk_completed"}
+    assert done == {(output.run_id, 0, "w0"), (output.run_id, 1, "w1")}
+
+
+async def test_resume_rebuilds_the_accumulator_and_notices_a_changed_document(server, checkpoint, tmp_path):
+    (path := tmp_path / "a.txt").write_text(text(3), "utf-8")
+    server.script(echo, echo, failure(400), echo)
+    mapper = MapLLM(FileLoader(path, "lines", 1), llm=server.llm(), checkpoint=checkpoint)
+    job = mapper.reducing("Repeat.", callback=lambda state, digest: state.acc + digest)
+    with pytest.raises(LLMError):
+        await job.kickoff(run_id="r")
+
+    path.write_text(text(4), "utf-8")
+    with pytest.raises(ResumeMismatchError, match=r"a\.txt.*has changed"):
+        await job.resume("r")
+    path.write_text(text(3), "utf-8")
+    output = await job.resume("r")
+
+    assert (output.raw, len(server.requests)) == ("w0w1w2", 4)
+
+
+async def test_a_file_that_changes_under_a_run_is_noticed(tmp_path):
+    (path := tmp_path / "a.txt").write_text(text(5), "utf-8")
+
+    def model(messages):
+        path.write_text("other", "utf-8")
+        return "ok"
+
+    with pytest.raises(DocumentError, match="changed while"):
+        await MapLLM(FileLoader(path, "lines", 1), llm=model, max_concurrency=1).map("Repeat.")
+
+
+PROGRAM = """
+import asyncio, sys
+from crewrt import LLM, CheckpointConfig
+from crewrt.documents import FileLoader, MapLLM
+
+llm = LLM("openai/test", base_url=sys.argv[1], api_key="test")
+mapper = MapLLM(FileLoader("a.txt", "lines", 1), llm=llm, checkpoint=CheckpointConfig("runs.db"), max_concurrency=4)
+print(*asyncio.run(mapper.map("Repeat.", **{sys.argv[2]: "r"})))
+"""
+
+
+async def test_a_process_killed_at_chunk_60_of_100_repeats_no_finished_chunk(server, tmp_path):
+    (tmp_path / "a.txt").write_text(text(100), "utf-8")
+    server.script(lambda body: echo(body) if int(echo(body)[1:]) < 60 else Raw([HANG]))
+    first = await spawn("-c", PROGRAM, server.url, "run_id")
+    try:
+        await until(lambda: len(server.requests) == 64)  # all four places are taken, so 60 chunks have finished
+    finally:
+        first.kill()
+        await first.communicate()
+    server.script(echo).requests.clear()
+
+    second = await spawn("-c", PROGRAM, server.url, "resume")
+    out, err = await second.communicate()
+
+    assert (first.returncode, second.returncode, err) == (-signal.SIGKILL, 0, b"")
+    assert out.decode().split() == text(100).split()
+    assert sorted(map(echo, server.requests)) == text(100).split()[60:]

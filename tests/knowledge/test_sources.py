@@ -1,0 +1,146 @@
+import pytest
+
+from crewrt.documents import DocumentError
+from crewrt.errors import ConfigurationError
+from crewrt.knowledge.sources import (
+    CSVKnowledgeSource,
+    JSONKnowledgeSource,
+    PDFKnowledgeSource,
+    StringKnowledgeSource,
+    TextFileKnowledgeSource,
+)
+from tests.documents.pdfs import SCAN, write_pdf
+
+FACTS = ["name: Zoë | city: Köln | price: 1,50", "name: Bob | city: Rome | price: 2,25"]
+
+
+def cut(source):
+    return [(chunk.text, chunk.location) for document in source.documents() for chunk in document.chunks()]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(kind, content, **options):
+        (tmp_path / "DATA.X").write_bytes(content.encode())
+        return cut(kind("DATA.X", **options))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("content", "above"),
+    [
+        ('name,city,price\nZoë,Köln,"1,50"\nBob,Rome,"2,25"', []),
+        ("\ufeffname;city;price\r\nZoë;Köln;1,50\r\nBob;Rome;2,25\r\n", []),
+        ("name\tcity\tprice\rZoë\tKöln\t1,50\rBob\tRome\t2,25\r", []),
+        ("sep=;\nname;city;price\nZoë;Köln;1,50\nBob;Rome;2,25\n", []),
+        ("\n;;\nname; city; price;\n;;\nZoë; Köln; 1,50;\n\nBob; Rome; 2,25;\n;;\n", []),
+        ("Prices, 2026\n\nname;city;price\nZoë;Köln;1,50\nBob;Rome;2,25\n", ["Prices, 2026"]),
+        ("Prices;;\nBy;Ann;\nname;city;price\nZoë;Köln;1,50\nBob;Rome;2,25\n", ["Prices", "By | Ann"]),
+        (";Prices;;\n;name;city;price\n;Zoë;Köln;1,50\n;Bob;Rome;2,25\n", ["Prices"]),
+    ],
+)
+def test_a_table_gives_the_same_facts_however_it_was_saved(read, content, above):
+    [(text, _)] = read(CSVKnowledgeSource, content)
+
+    assert text.splitlines() == above + FACTS
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "facts"),
+    [
+        ("note\nred, ripe\ngreen\nblue\n", {}, "note: red, ripe\nnote: green\nnote: blue"),
+        ("Title\nname,note\nAnn,\nBob,\nCy,late\n", {}, "Title\nname: Ann\nname: Bob\nname: Cy | note: late"),
+        ("Title\na,b\n1,2\n", {}, "Title\na: 1 | b: 2"),
+        (",a\nx,1\n", {}, "column 1: x | a: 1"),
+        ("1:2\n", {"delimiter": ":", "header_row": 0}, "column 1: 1 | column 2: 2"),
+        ("x,y\na,b\n1,2\n", {"header_row": 2}, "x | y\na: 1 | b: 2"),
+    ],
+)
+def test_tables_of_odd_shapes(read, content, options, facts):
+    assert read(CSVKnowledgeSource, content, **options)[0][0] == facts
+
+
+def test_rows_stay_whole_overlap_and_are_cited(read):
+    content = "n,m\n" + "".join(f"{n},{n}\n" for n in range(5))
+
+    chunks = read(CSVKnowledgeSource, content, chunk_size=36, chunk_overlap=12)
+
+    assert [location for _, location in chunks] == ["rows 2-4", "rows 4-6"]
+    assert chunks[1][0] == "n: 2 | m: 2\nn: 3 | m: 3\nn: 4 | m: 4"
+
+
+def test_each_piece_of_a_long_cell_has_its_column_name(read):
+    chunks = read(CSVKnowledgeSource, f"id,story\n7,{'word ' * 100}\n", chunk_size=60, chunk_overlap=0)
+
+    assert all(len(text) <= 60 and text.startswith(("id: 7", "story: ")) for text, _ in chunks)
+    assert sum(text.count("word") for text, _ in chunks) == 100
+
+
+@pytest.mark.parametrize(
+    ("kind", "content", "cause"),
+    [
+        (CSVKnowledgeSource, 'a,b\n1,2\n3,"open\n5,6\n', "Row 3.*quotes"),
+        (CSVKnowledgeSource, "a,b\n1,2\n3,4,5\n6,7\n", "Row 3.*3 cells"),
+        (JSONKnowledgeSource, '{"a": 1,\n oops}', "not valid JSON.*line 2"),
+        (PDFKnowledgeSource, "plain text", "not a PDF"),
+    ],
+)
+def test_a_broken_file_names_the_cause(read, kind, content, cause):
+    with pytest.raises(DocumentError, match=cause):
+        read(kind, content)
+
+
+def test_json_values_carry_their_paths(read):
+    content = (
+        '\ufeff{"shop": {"name": "Caf\\u00e9"}, "items": [{"price": 1.50, "tags": ["a", "b"], "sold": false}]}\r\n'
+    )
+
+    assert read(JSONKnowledgeSource, content)[0][0].splitlines() == [
+        "shop.name: Café",
+        "items[0].price: 1.50 | items[0].tags: a, b | items[0].sold: false",
+    ]
+    assert read(JSONKnowledgeSource, '{"a": 1}\n{"a": 2}\n') == [("[0].a: 1\n[1].a: 2", "[0] to [1]")]
+
+
+def test_the_knowledge_folder_comes_before_the_working_folder(tmp_path):
+    (tmp_path / "knowledge").mkdir()
+    for name in ("knowledge/a.txt", "a.txt", "b.txt"):
+        (tmp_path / name).write_text(name, "utf-8")
+    source = TextFileKnowledgeSource(file_path="a.txt", file_paths=[tmp_path / "b.txt"], metadata={"team": "x"})
+
+    assert [text for text, _ in cut(source)] == ["knowledge/a.txt", "b.txt"]
+    assert [(each.name, each.metadata) for each in source.documents()] == [
+        (n, {"team": "x"}) for n in ("a.txt", "b.txt")
+    ]
+    with pytest.raises(DocumentError, match=r"not found at .*knowledge.c\.txt or "):
+        TextFileKnowledgeSource("c.txt").documents()
+
+
+def test_a_digest_follows_content_and_chunking_while_the_key_stays(tmp_path):
+    def state(**options):
+        [document] = TextFileKnowledgeSource("a.txt", **options).documents()
+        return document.key, document.stamp(), document.digest()
+
+    (tmp_path / "a.txt").write_text("one", "utf-8")
+    first, again, smaller = state(), state(), state(chunk_size=50)
+    (tmp_path / "a.txt").write_text("three", "utf-8")
+
+    assert first == again
+    assert [len(set(values)) for values in zip(first, smaller, state(), strict=True)] == [1, 3, 3]
+
+
+def test_a_string_takes_a_small_chunk_size_without_an_overlap():
+    assert cut(StringKnowledgeSource("Bees fly. Ants walk.", chunk_size=12)) == [("Bees fly.", ""), ("Ants walk.", "")]
+    with pytest.raises(ConfigurationError, match="chunk_overlap"):
+        StringKnowledgeSource(content="text", chunk_size=12, chunk_overlap=12)
+
+
+def test_a_pdf_source_gives_text_or_says_why_not(tmp_path):
+    locked = write_pdf(tmp_path / "a.pdf", "Bees fly.", password="x")
+
+    assert cut(PDFKnowledgeSource(locked, password="x")) == [("Bees fly.", "page 1")]
+    with pytest.raises(DocumentError, match="encrypted"):
+        cut(PDFKnowledgeSource(locked))
+    with pytest.raises(DocumentError, match="scanned"):
+        cut(PDFKnowledgeSource(write_pdf(tmp_path / "b.pdf", SCAN)))
