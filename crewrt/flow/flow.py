@@ -3,12 +3,12 @@
 import inspect
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack, get_args, get_origin
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from pydantic import BaseModel, create_model
 
@@ -21,11 +21,14 @@ from crewrt.flow.history import History
 from crewrt.flow.kickoff import FlowRun
 from crewrt.flow.method import MethodRun
 from crewrt.flow.state import Merge, SharedState
+from crewrt.pricing import cost_of
 from crewrt.runnable import Answers, LiveOptions, Runnable, Starter, as_checkpoint
 from crewrt.runtime.blocking import block_on
-from crewrt.runtime.run import Guest, new_run_id, outcome
+from crewrt.runtime.run import Guest, outcome
 from crewrt.runtime.scope import active_scope, current_scope
 from crewrt.state.codec import build, pack, parts_of, unpack
+from crewrt.threads import running_loop
+from crewrt.usage import Charge, UsageMetrics, total_usage
 
 if TYPE_CHECKING:
     from crewrt.flow.people import HumanFeedbackResult, PendingFeedbackContext
@@ -64,7 +67,8 @@ class Flow(Runnable[Any], Generic[S]):
 
     _graph: ClassVar[Graph]
     _state_model: ClassVar[type[BaseModel] | None] = None
-    _running = False
+    _running: FlowRun | None = None
+    _charges: Sequence[Charge] = ()
     _run_id: str | None = None
     _pending: HumanFeedbackPending | None = None
 
@@ -89,6 +93,8 @@ class Flow(Runnable[Any], Generic[S]):
     ) -> None:
         for name in values.keys() & _SETTINGS:
             setattr(self, name, values.pop(name))
+        for name in ("tracing", "suppress_flow_events"):  # CrewAI's switches for its telemetry and its console
+            values.pop(name, None)
         self.streaming = self.streaming if stream is None else stream
         self.persistence = as_checkpoint(persistence or self.persistence)
         self.checkpoint = as_checkpoint(self.persistence or self.checkpoint if checkpoint is None else checkpoint)
@@ -98,21 +104,28 @@ class Flow(Runnable[Any], Generic[S]):
         model = self._state_model
         id_field = model.model_fields["id"] if model else None
         self._owns_id = not values.get("id") and (id_field is None or id_field.annotation in (str, UUID))
-        self._fresh_id = new_run_id()
-        if self._owns_id:
-            values["id"] = self._id_of(self._fresh_id)
-        self._shared = self._share(model.model_construct(**values) if model else values)
-        self._history = History()
+        self._begin_with(values | ({"id": self._as_id(str(uuid4()))} if self._owns_id else {}))
 
     @property
     def state(self) -> S:
         """In a method, that method's view; elsewhere, what the finished methods have made of it."""
-        step = self._method_in_progress()
-        if step is None:
-            return self._shared.outside_view()  # type: ignore[no-any-return]
-        if step.view is None:
-            step.view = step.kickoff.state.view_of(step.firing.base)
-        return step.view  # type: ignore[no-any-return]
+        if step := self._method_in_progress():
+            return step.state() if step.view is None else step.view  # type: ignore[no-any-return]
+        if self._running is not None and running_loop() is None:  # a thread that a method started has no context
+            steps = list(self._running.in_progress.values())
+            return steps[0].state() if len(steps) == 1 else self._shared.stray_view()  # type: ignore[no-any-return]
+        return self._shared.outside_view()  # type: ignore[no-any-return]
+
+    @property
+    def token_usage(self) -> UsageMetrics:
+        """Of its latest run, with all that ran inside it."""
+        return total_usage(self._charges)
+
+    usage_metrics = token_usage
+
+    @property
+    def cost(self) -> float | None:
+        return cost_of(self._charges)
 
     @property
     def flow_id(self) -> str:
@@ -254,22 +267,44 @@ class Flow(Runnable[Any], Generic[S]):
         return FlowRun(self, options)
 
     def _new_run_id(self, options: Mapping[str, Any]) -> str:
-        """The run is named after the state's id, so that `from_pending(flow.state.id)` finds it."""
-        if (given := options.get("inputs", {}).get("id")) is not None or not self._owns_id:
-            return saving.new_run_for(self.flow_id if given is None else given)
-        if self._run_id is not None:
-            self._fresh_id = new_run_id()
-        return self._fresh_id
+        """The run is named after the state's id, so that `from_state(flow.state.id)` finds it."""
+        given = options.get("inputs", {}).get("id")
+        if given is None and self._owns_id and self._run_id is None:
+            return self.flow_id
+        return saving.new_run_for(self.flow_id if given is None else given)
+
+    def _persisted_id(self, inputs: Mapping[str, Any]) -> str | None:
+        """The id whose last state a new run starts from."""
+        if not self.persistence or not ("id" in inputs or "id" in self._keywords):
+            return None
+        return str(inputs.get("id", self.flow_id))
+
+    def _starter(self, first: Any, given: Mapping[str, Any]) -> Starter:
+        inputs = first if first is not None else given.get("inputs")
+        if isinstance(inputs := inputs or {}, Mapping) and (flow_id := self._persisted_id(inputs)) is not None:
+            if given.get("run_id") is not None:
+                raise ConfigurationError("Under @persist, runs are named after the state's id. Leave run_id out.")
+            given = {**given, "run_id": saving.new_run_for(flow_id)}  # also inside another run, or it would not be kept
+        return super()._starter(first, given)
 
     def _for_one_run(self) -> Self:
-        twin = copy(self)
-        twin._fresh_id, twin._run_id, twin._running = new_run_id(), None, False
-        twin._shared = self._share(clone(self.state))
+        twin, values = copy(self), clone(dict(parts_of(self.state) or {}))
+        twin._run_id = twin._running = None
+        twin._begin_with(values | ({"id": self._as_id(str(uuid4()))} if self._owns_id else {}))
         return twin
 
-    def _id_of(self, run_id: str) -> Any:
-        is_uuid = self._state_model is not None and self._state_model.model_fields["id"].annotation is UUID
-        return UUID(self._fresh_id) if is_uuid else run_id
+    def _begin_with(self, values: dict[str, Any]) -> None:
+        model = self._state_model
+        self._shared = self._share(model.model_construct(**values) if model else values)
+        self._history = History()
+
+    def _as_id(self, text: str) -> Any:
+        if self._state_model is None or self._state_model.model_fields["id"].annotation is not UUID:
+            return text
+        try:
+            return UUID(text)
+        except ValueError:
+            return UUID(self.flow_id)
 
     def _store_request(self, request: dict[str, Any]) -> dict[str, Any]:
         return pack(request, "kickoff")  # type: ignore[no-any-return]
@@ -305,6 +340,8 @@ class Flow(Runnable[Any], Generic[S]):
             pending.context = PendingFeedbackContext(
                 self.flow_id, type(self).__name__, *details, metadata=request.metadata
             )
+        if pending.run_id.rpartition("@")[0] != self.flow_id:  # a fork, or a run that was named apart from its state
+            pending.context.flow_id = pending.run_id
         self._pending = pending
 
     def _share(self, state: Any) -> SharedState:

@@ -25,6 +25,8 @@ class Method:
     is_start: bool
     is_router: bool
     feedback: FeedbackSettings | None
+    method_triggers: frozenset[str]
+    """The triggers that were given as methods, which a label of the same name does not fire."""
 
     def __post_init__(self) -> None:
         self.is_async = inspect.iscoroutinefunction(self.function)
@@ -63,7 +65,9 @@ class Graph:
         if condition is None and not is_start:
             raise ConfigurationError(f"Nothing triggers {self.name}.{name}. Add @start() or @listen(...) to it.")
         is_router = "router" in marks or bool(feedback and feedback.emit)
-        return Method(name, function, self._resolved(condition), is_start, is_router, feedback)
+        given = list(triggers_in(condition))
+        as_methods = frozenset(map(self._resolved, given)) - {each for each in given if isinstance(each, str)}
+        return Method(name, function, self._resolved(condition), is_start, is_router, feedback, as_methods)
 
     def _resolved(self, trigger: Any) -> Any:
         if isinstance(trigger, Join):
@@ -140,7 +144,7 @@ class Graph:
                 is_method = trigger in self.methods and trigger != target.name
                 if is_method:
                     yield {"source": trigger, **edge, "label": None, "certain": True}
-                known = [method for method in routers if trigger in (method.labels or ())]
+                known = [m for m in routers if trigger in (m.labels or ()) and trigger not in target.method_triggers]
                 for source in known or [method for method in routers if method.labels is None and not is_method]:
                     yield {"source": source.name, **edge, "label": trigger, "certain": bool(known)}
 

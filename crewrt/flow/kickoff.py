@@ -36,6 +36,7 @@ class FlowRun(Step[Any]):
         self.flow, self.label, self.request = flow, flow.run_name, options
         self.inputs: dict[str, Any] = dict(options.get("inputs", {}))
         self.scheduler = Scheduler(flow._graph)
+        self.in_progress: dict[str, MethodRun] = {}
 
     @property
     def source(self) -> object:
@@ -55,18 +56,18 @@ class FlowRun(Step[Any]):
 
     async def execute(self) -> Any:
         flow = self.flow
-        if flow._running:
+        if flow._running is not None:
             raise RunConflictError(f"This {self.label} is running already. An instance is one run: make one for each.")
-        flow._running = True
+        flow._running, flow._charges = self, self.charges
         try:
-            flow._run_id, flow._pending = self.run.run_id, None
+            self.is_first, flow._run_id, flow._pending = flow._run_id is None, self.run.run_id, None
             self.state = flow._shared = flow._share(await Beginning(self).perform(self, "begin"))
             self.history = flow._history = History()
             self._stamp(self.scheduler.begin(self.inputs))
             await self._replay_finished()
             await self._perform_open()
         finally:
-            flow._running = False
+            flow._running = None
         return self._last_output
 
     def complete(self, firing: Firing, completion: Completion, view: Any) -> list[Firing]:
@@ -74,7 +75,10 @@ class FlowRun(Step[Any]):
         self.state.commit(completion.changes, completion.method, firing.base, view)
         self.history.add(completion, firing.key)
         self.next_order, self._last_output = max(self.next_order, completion.order + 1), completion.output
-        return self._stamp(self.scheduler.complete(firing, completion.output, completion.label))
+        fired = self._stamp(self.scheduler.complete(firing, completion.output, completion.label))
+        for each in fired if completion.state_field else ():
+            each.field = completion.state_field if each.argument is completion.output else None
+        return fired
 
     def _stamp(self, firings: list[Firing]) -> list[Firing]:
         for firing in firings:
@@ -115,12 +119,14 @@ class FlowRun(Step[Any]):
                 f"{self.label}.{method.name} was triggered more than max_method_calls={limit} times. "
                 "Give its cycle a way out, or raise the limit."
             )
-        step = MethodRun(self, firing)
+        step = self.in_progress[firing.key] = MethodRun(self, firing)
         try:
             await step.perform(self, firing.key)
         except Pause:
             self._paused = True
             return []
+        finally:
+            del self.in_progress[firing.key]
         fired = [each for each in step.fired if each.asks] if self._paused else step.fired
         if len(self.scheduler.open) > 1 or time.monotonic() > self._yield_at:
             await asyncio.sleep(0)

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from crewrt import events
-from crewrt.flow.changes import Change, name_of
+from crewrt.flow.changes import Change, clone, name_of, value_at
 from crewrt.flow.decorators import label_of
 from crewrt.flow.scheduler import Firing
 from crewrt.runtime.journal import Record
 from crewrt.runtime.step import Step
-from crewrt.state.codec import pack, unpack
+from crewrt.state.codec import pack, parts_of, unpack
 from crewrt.threads import call_user
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ class Completion:
     inputs: list[dict[str, Any]] = field(default_factory=list)
     """What people told it through `ask()`."""
     changes: list[Change] = field(default_factory=list)
+    state_field: str | None = None
+    """The field of the state that it returned, if the output is that very object."""
     order: int = 0
     """Its place among the run's completions, which a resume must keep."""
 
@@ -37,7 +39,13 @@ class Completion:
         changes = [
             [action, pack(list(path), "A key"), pack(value, name_of(path))] for action, path, value in self.changes
         ]
-        optional = {"label": self.label, "asks": self.asks, "inputs": pack(self.inputs, "An input"), "changes": changes}
+        optional = {
+            "label": self.label,
+            "asks": self.asks,
+            "state_field": self.state_field,
+            "inputs": pack(self.inputs, "An input"),
+            "changes": changes,
+        }
         return record | {name: value for name, value in optional.items() if value or value == ""}
 
     @classmethod
@@ -80,13 +88,31 @@ class MethodRun(Step[Completion]):
             result = await collect_feedback(self, flow, method.feedback, firing.argument)
             label = result.outcome or (label_of(result.output) if method.is_router else None)
             return Completion(method.name, result, label, asks=True)
-        arguments = (flow, firing.argument) if method.parameter else (flow,)
+        arguments = (flow, self._argument()) if method.parameter else (flow,)
         output = await (method.function(*arguments) if method.is_async else call_user(method.function, *arguments))
         return Completion(method.name, output, label_of(output) if method.is_router else None, inputs=self.inputs)
+
+    def _argument(self) -> Any:
+        if self.firing.field is None:
+            return clone(self.firing.argument)
+        return value_at(self.state(), (self.firing.field,))
+
+    def state(self) -> Any:
+        with self.kickoff.state.lock:  # its own threads may ask at once
+            if self.view is None:
+                self.view = self.kickoff.state.view_of(self.firing.base)
+        return self.view
 
     def settle(self, result: Completion) -> None:
         if self.view is not None:
             result.changes = self.kickoff.state.resolve(self.firing.base, self.view, self.label)
+            if (output := clone(result.output)) is not result.output:  # so that a resume sees what a live run does
+                fields = (parts_of(self.view) or {}).items()
+                result.state_field = next(
+                    (name for name, part in fields if part is result.output and type(name) is str), None
+                )
+                result.output = output
+        self.kickoff.state.check_strays()
         result.order = self.kickoff.next_order
         if self.run.journal.claim is not None:  # before the merge, so that a value that can't be stored changes nothing
             self._stored = result.to_record()

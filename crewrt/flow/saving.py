@@ -41,11 +41,12 @@ class Beginning(Step[Any]):
         values = dict(parts_of(flow._shared.outside_view()) or {})
         if source := self._kickoff.request.get("restore_from_state_id"):
             values |= parts_of((await load(flow, await latest_run(flow, source)))[0]) or {}
-        elif flow.persistence and "id" in inputs and (earlier := await self._earlier_run(str(inputs["id"]))):
+        elif (given := flow._persisted_id(inputs)) is not None and (earlier := await self._earlier_run(given)):
             values |= parts_of((await load(flow, earlier))[0]) or {}
         values |= clone(inputs)
-        if "id" not in inputs and flow._owns_id:
-            values["id"] = flow._id_of(self.run.run_id) if "/" not in self._kickoff.path else flow.flow_id
+        if "id" not in inputs and flow._owns_id and (self._kickoff.is_first or source):
+            is_named = "/" not in self._kickoff.path and not self.run.run_id.startswith(flow.flow_id)
+            values["id"] = flow._as_id(self.run.run_id if is_named else flow.flow_id)
         return _validated(flow, values, {*inputs, *flow._keywords})
 
     async def _earlier_run(self, flow_id: str) -> str | None:

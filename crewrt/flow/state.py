@@ -41,7 +41,8 @@ class SharedState:
     def __init__(self, value: Any, rules: Mapping[str, Merge]) -> None:
         self.version = Version(0, clone(value))
         self._rules = rules
-        self._lock = Lock()
+        self.lock = Lock()
+        self._stray: tuple[Any, Any] | None = None
         self._spare: Any = value
         """A copy of the latest version that no method is using. One that runs alone takes it, so it copies nothing."""
         self._replaced: dict[Path, tuple[int, str]] = {}
@@ -54,11 +55,25 @@ class SharedState:
         return self._spare
 
     def view_of(self, base: Version) -> Any:
-        with self._lock:  # sync methods ask from their threads
-            if base is self.version and (spare := self._spare) is not None:
-                self._spare = None
-                return spare
+        """Call it with the lock held."""
+        if base is self.version and (spare := self._spare) is not None:
+            self._spare = None
+            return spare
         return clone(base.value)
+
+    def stray_view(self) -> Any:
+        """For a thread that belongs to no method that we know of."""
+        with self.lock:
+            self._stray = self._stray or (self.version.value, clone(self.version.value))
+            return self._stray[1]
+
+    def check_strays(self) -> None:
+        stray, self._stray = self._stray, None
+        for _, path, _ in differences(*stray) if stray else ():
+            raise StateConflictError(
+                f"A thread wrote {name_of(path)} while several methods were running, so the write belongs to none of "
+                "them. Read `state = self.state` in the method, and let its threads use that."
+            )
 
     def resolve(self, base: Version, view: Any, writer: str) -> list[Change]:
         """What `writer` changed, as it applies to the latest version."""
@@ -94,7 +109,7 @@ class SharedState:
                 )
 
     def commit(self, changes: list[Change], writer: str, base: Version, view: Any = None) -> None:
-        with self._lock:
+        with self.lock:
             if view is not None and base is self.version:
                 self._spare = view
             elif changes:

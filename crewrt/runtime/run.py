@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from crewrt import events
-from crewrt.errors import HumanFeedbackPending, RunCancelledError
+from crewrt.errors import ConfigurationError, HumanFeedbackPending, RunCancelledError
 from crewrt.events.bus import Audience, event_bus
 from crewrt.logs import standard_logger
 from crewrt.runtime.journal import Journal, Status
@@ -107,8 +107,14 @@ class Run:
 class Guest:
     """A step that user code started inside another. It shares that run's journal, stream, usage and cancellation."""
 
+    _siblings: "set[asyncio.Task[Any]]"
+
     def __init__(self, host: Scope, step: Step[Any]) -> None:
         self.run_id = host.run.run_id
+        if running_loop() is not host.run.loop:  # user code in a thread has started a loop of its own
+            self._siblings = set()
+            self.task = asyncio.create_task(_on_loop_of(host, step))
+            return
         key = host.next_key(f"inner.{step.kind}", step.known_fingerprint)
         self.task = asyncio.create_task(self._perform(host, step, key), name=f"crewrt step {host.path_of(key)}")
         self._siblings = host.guests = host.guests or set()
@@ -129,6 +135,15 @@ class Guest:
         """The caller may be in a task group, which would cancel them as soon as it heard of a pause."""
         while self._siblings:
             await asyncio.wait(self._siblings)
+
+
+async def _on_loop_of(host: Scope, step: Step[Any]) -> Any:
+    async def join() -> Any:
+        return await outcome(Guest(host, step))
+
+    if step.own_reader is not None:
+        raise ConfigurationError("A stream can't be read on another event loop than its run's. Make the caller async.")
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(join(), host.run.loop))
 
 
 Job = Run | Guest

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from crewrt import File
 from crewrt.errors import ConfigurationError, RunConflictError
 from crewrt.flow import Flow, and_, get_flow_structure, listen, or_, router, start
+from crewrt.testing import ScriptedLLM
 from tests.builders import agent, chunks_of, crew
 from tests.model_server import HANG, Raw
 
@@ -264,3 +265,45 @@ async def test_cancelling_a_flow_closes_an_inner_request(server, no_tasks_left):
         await server.hanging.wait()
     await server.left.wait()
     no_tasks_left()
+
+
+async def test_a_label_that_sends_a_cycle_round_is_a_new_lap_for_all_who_hear_it():
+    either = or_("go", "again")
+    flow = graph(
+        go=None, beside=either, write=either, both=and_("write", "beside"), r=("write", "again", "again", "end")
+    )
+    assert await counts(flow) == {"go": 1, **dict.fromkeys(["beside", "write", "both", "r"], 3)}
+
+
+async def test_and_joins_labels_that_come_in_different_laps():
+    flow = graph(go=None, r=(or_("go", "x"), "x", "y"), j=and_("x", "y"))
+    assert (await counts(flow))["j"] == 1
+
+
+async def test_a_method_given_as_a_trigger_is_not_fired_by_a_label_of_its_name():
+    class Named(Flow):
+        @start()
+        @router()
+        def decide(self):
+            return "publish"
+
+        @listen("publish")
+        def publish(self): ...
+
+        @listen(publish)
+        def notify(self): ...
+
+    flow = Named()
+    await flow.kickoff()
+    assert [entry["method_name"] for entry in flow.execution_trace] == ["decide", "publish", "notify"]
+
+
+async def test_a_sync_method_may_run_a_loop_of_its_own():
+    class Nested(Flow):
+        @start()
+        def work(self):
+            return asyncio.run(crew(agent(ScriptedLLM(["word " * 1000]))).kickoff()).raw
+
+    flow = Nested()
+    chunks, _ = await chunks_of(flow.stream())
+    assert (len(chunks), flow.token_usage.successful_requests, flow.cost) == (1000, 1, None)

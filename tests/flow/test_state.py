@@ -2,6 +2,7 @@ import asyncio
 import json
 import threading
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from decimal import Decimal
@@ -236,3 +237,72 @@ asyncio.run(later()) if sys.argv[1:] else Review().kickoff_sync(run_id="r")
 """
     assert await python("-c", program) == (0, "drafting\n", "")
     assert await python("-c", program, "later") == (0, "Line(price=Decimal('1.50')) text\n", "")
+
+
+async def test_writes_from_a_methods_own_threads_count_or_are_refused():
+    class Pool(Flow[Shop]):
+        @start()
+        def work(self):
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(lambda name: self.state.log.append(name), "abcd"))  # noqa: PLW0108
+
+    class Beside(Pool):
+        @start()
+        async def other(self):
+            await asyncio.sleep(120)
+
+    flow = Pool()
+    await flow.kickoff()
+    assert sorted(flow.state.log) == list("abcd")
+    with pytest.raises(StateConflictError, match=r"A thread wrote state\.log"):
+        await Beside().kickoff()
+
+
+@pytest.mark.parametrize("saved", [True, False])
+async def test_a_returned_field_is_still_that_field_after_a_pause(saved):
+    class Scores(Flow[Shop]):
+        @start()
+        async def load(self):
+            return self.state.log
+
+        @listen(load)
+        async def score(self, log):
+            log.append("before")
+            log.append(await self.ask("Score?"))
+
+    flow = Scores(checkpoint=saved)
+    await flow.kickoff()
+    await flow.resume("9")
+    assert (flow.state.log, flow.method_outputs[0]) == (["before", "9"], [])
+
+
+async def test_a_persisted_state_keeps_its_id_and_is_kept_inside_another_flow():
+    @persist()
+    class Visits(Flow[Shop]):
+        @start()
+        async def visit(self):
+            self.state.plain += 1
+            return self.state.plain
+
+    class Outer(Flow):
+        @start()
+        async def thrice(self):
+            return [await Visits().kickoff({"id": "ann"}) for _ in range(3)]
+
+    assert await Outer().kickoff() == [1, 2, 3]
+    flow = Visits()
+    flow_id = flow.state.id
+    assert [await flow.kickoff(), await flow.kickoff(), await Visits(id=flow_id).kickoff()] == [1, 2, 3]
+    assert flow.state.id == flow_id
+
+
+async def test_a_pause_names_an_id_that_finds_its_run():
+    class Asks(Flow):
+        checkpoint = True
+
+        @start()
+        async def ask_once(self):
+            return await self.ask("Well?")
+
+    pending = await Asks().kickoff({"id": "ann"}, run_id="ticket")
+    assert await (await Asks.from_pending(pending.context.flow_id)).resume("yes") == "yes"
