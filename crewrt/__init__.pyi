@@ -31,12 +31,14 @@ from .errors import (
 from .events.bus import BaseEventListener as BaseEventListener, event_bus as event_bus
 from .files import File as File, ImageFile as ImageFile, PDFFile as PDFFile, TextFile as TextFile
 from .flow import Flow as Flow
+from .knowledge.knowledge import Knowledge as Knowledge, KnowledgeConfig as KnowledgeConfig
 from .llm.limits import Budget as Budget, RateLimiter as RateLimiter
 from .llm.model import LLM as LLM, BaseLLM as BaseLLM
 from .llm.registry import (
     register_llm_provider as register_llm_provider,
     unregister_llm_provider as unregister_llm_provider,
 )
+from .memory.memory import Memory as Memory, MemoryScope as MemoryScope
 from .pricing import set_price as set_price
 from .project import CrewBase as CrewBase, CrewProject as CrewProject
 from .resources import aclose as aclose

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
+from uuid import UUID
 
 from crewrt import state
 from crewrt.definition import did_you_mean
@@ -27,6 +28,7 @@ class LiveOptions(TypedDict, total=False):
     context: Any
     budget: Any
     session: Any
+    memory_scope: str | int | UUID | None
     llm: Any
     response_format: Any
     confirmation_handler: Callable[..., Any] | None
@@ -48,7 +50,7 @@ class KickoffOptions(SharedOptions, total=False):
     execute_tools: bool
 
 
-_NEEDED_AGAIN = ("context", "response_format", "budget", "session")
+_NEEDED_AGAIN = ("context", "response_format", "budget", "session", "memory_scope")
 _LIVE = frozenset(LiveOptions.__annotations__)
 _STORED = [name for name in KickoffOptions.__annotations__ if name not in (*_LIVE, "run_id")]
 
@@ -71,7 +73,7 @@ class Runnable(Generic[T]):
     """The option that kickoff takes by position."""
     accepted_options: ClassVar[frozenset[str]] = frozenset(
         {"inputs", "input_files", "run_id", "context", "budget", "confirmation_handler", "human_input_provider"}
-    )
+    ) | {"memory_scope"}
 
     if TYPE_CHECKING:
         checkpoint: Any

@@ -48,7 +48,6 @@ class Agent(Worker, Guarded, Runnable[AgentOutput]):
     }
     event_prefix: ClassVar[str] = "AgentExecution"
     not_honoured: ClassVar[Mapping[str, str | None]] = {
-        **Worker.not_honoured,
         "allow_code_execution": _NO_SANDBOX,
         "code_execution_mode": None,
         "multimodal": None,  # images always reach a model that takes them
@@ -157,6 +156,12 @@ class Agent(Worker, Guarded, Runnable[AgentOutput]):
     @property
     def run_name(self) -> str:
         return self.name or self.role.strip()
+
+    def _members(self) -> list[Worker]:
+        found = [self]
+        for agent in found:
+            found += [other for other in (*agent.sub_agents, *agent.known_agents) if other not in found]
+        return [*found[1:]]
 
     def role_for(self, inputs: Mapping[str, Any] | None) -> str:
         return fill(self.role or self.name, inputs).strip()

@@ -44,6 +44,8 @@ class Brief:
     """Still to be read."""
     read_files: "Mapping[str, FileRef]" = field(default_factory=dict)
     max_rounds: int | None = None
+    query: str = ""
+    """What memory and knowledge are searched for, if not the last user message."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """What an agent's own kickoff was given. Unlike `context`, these do not reach the agents inside it."""
 
@@ -72,6 +74,8 @@ async def request(work: "AgentRun", system: str) -> list[Message]:
     if brief.files or brief.read_files or agent.input_files:
         note, parts = await _attach_files(work)
         notes.append(note)
+    if work.retrieval:
+        notes += await work.retrieval.notes()
     if config := agent.planning_in_use:
         from crewrt.agents.planning import make_plan
 

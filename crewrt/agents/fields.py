@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 
@@ -13,6 +13,10 @@ from crewrt.files import file_refs
 from crewrt.llm.limits import Budget, RateLimiter
 from crewrt.llm.model import LLM, as_llm
 from crewrt.runnable import as_checkpoint
+
+if TYPE_CHECKING:
+    from crewrt.knowledge.knowledge import Knowledge
+    from crewrt.knowledge.waiting import Write
 
 
 def _check_model(given: Any) -> Any:
@@ -34,6 +38,46 @@ def _check_guardrails(given: Any) -> list[Any]:
     return chain
 
 
+def _check_memory(given: Any) -> Any:
+    if isinstance(given, bool | None):
+        return given
+    from crewrt.memory import MemoryScope
+
+    if not isinstance(given, MemoryScope):
+        raise ConfigurationError("memory takes True, a Memory or one of its scopes.")
+    return given
+
+
+def _check_knowledge(given: Any) -> Any:
+    from crewrt.knowledge.knowledge import Knowledge
+
+    if not isinstance(given, Knowledge | None):
+        raise ConfigurationError("knowledge takes a Knowledge. A list of sources goes in knowledge_sources.")
+    return given
+
+
+def _check_sources(given: Any) -> Any:
+    if not given:
+        return []
+    from crewrt.knowledge.knowledge import check_sources
+
+    return check_sources(given)
+
+
+def _as_embedder(given: Any) -> Any:
+    from crewrt.knowledge.embedders import as_embedder
+
+    return as_embedder(given)
+
+
+def _as_knowledge_config(given: Any) -> Any:
+    from crewrt.knowledge.knowledge import KnowledgeConfig
+
+    if not isinstance(given, KnowledgeConfig | Mapping | None):
+        raise ConfigurationError("knowledge_config takes a KnowledgeConfig or its fields.")
+    return KnowledgeConfig(**given) if isinstance(given, Mapping) else given
+
+
 ModelChoice = Annotated[Any, AfterValidator(_check_model), Field(repr=False, exclude=True)]
 Caching = Annotated[Any, AfterValidator(_check_caching), Field(repr=False)]
 InputFiles = Annotated[dict[str, Any], BeforeValidator(file_refs), Field(repr=False)]
@@ -42,10 +86,6 @@ Callback = Annotated[Callable[..., Any] | None, Field(repr=False)]
 
 class Worker(Identified):
     """What agents and crews have in common."""
-
-    not_honoured: ClassVar[Mapping[str, str | None]] = dict.fromkeys(
-        ("memory", "knowledge", "knowledge_sources", "embedder"), "crewrt has no memory or knowledge retrieval."
-    )
 
     verbose: Annotated[bool, BeforeValidator(lambda level: level > 0 if type(level) is int else level)] = False
     streaming: bool = Field(default=False, alias="stream")
@@ -61,6 +101,44 @@ class Worker(Identified):
     max_rpm: Annotated[int, Field(ge=1)] | InstanceOf[RateLimiter] | None = None
     """Requests a minute over all its runs."""
     budget: InstanceOf[Budget] | None = None
+    memory: Annotated[Any, AfterValidator(_check_memory)] = Field(default=False, repr=False)
+    """True lasts for one run, unless kickoff names a `memory_scope`. A `Memory` lasts across runs."""
+    knowledge: Annotated[Any, AfterValidator(_check_knowledge)] = Field(default=None, repr=False)
+    knowledge_sources: Annotated[Any, AfterValidator(_check_sources)] = Field(default=(), repr=False)
+    knowledge_config: Annotated[Any, AfterValidator(_as_knowledge_config)] = Field(default=None, repr=False)
+    embedder: Annotated[Any, AfterValidator(_as_embedder)] = Field(default=None, repr=False, exclude=True)
+    """For `knowledge_sources` and `memory=True`. A `Knowledge` or `Memory` has its own."""
+
+    @property
+    def retrieves(self) -> bool:
+        return bool(self.memory or self.knowledge or self.knowledge_sources)
+
+    def knowledge_for(self, crew: "Worker | None") -> "list[Knowledge]":
+        """Its sources are indexed with its own embedder, or else with the crew's."""
+        given = [self.knowledge] if self.knowledge else []
+        if not self.knowledge_sources:
+            return given
+        from crewrt.knowledge.knowledge import Knowledge
+
+        embedder = self.embedder or (crew.embedder if crew else None)
+        name, indexed = embedder.name if embedder else None, self._indexed
+        own = indexed.get(name) or indexed.setdefault(name, Knowledge(embedder=embedder))
+        own.sources = self.knowledge_sources
+        return [*given, own]
+
+    @cached_property
+    def _indexed(self) -> "dict[str | None, Knowledge]":
+        return {}
+
+    def reset_memories(self, command_type: str = "all", *, scope: Any = None) -> "Write[Any]":
+        """Clear `memory`, `knowledge`, `agent_knowledge` or `all`; with a `scope`, only that scope's memory."""
+        from crewrt.agents.memories import reset
+
+        return reset(self, self._members(), command_type, scope)
+
+    def _members(self) -> "list[Worker]":
+        """The agents that work under it."""
+        return []
 
     @cached_property
     def tool_model(self) -> LLM | None:

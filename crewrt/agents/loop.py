@@ -33,6 +33,7 @@ from crewrt.usage import total_usage
 if TYPE_CHECKING:
     from crewrt.agents.agent import Agent
     from crewrt.agents.handoffs import Stage
+    from crewrt.agents.retrieval import Retrieval
 
 
 class AgentRun(Step[AgentOutput]):
@@ -46,6 +47,8 @@ class AgentRun(Step[AgentOutput]):
     tools: dict[str, BaseTool]
     stage: "Stage | None" = None
     """Made only when the speaker, the model or the state can change."""
+    retrieval: "Retrieval | None" = None
+    """Made only when there is memory or knowledge."""
     files: Mapping[str, Any] = {}
     opening: list[Message]
     """The system message, if there is one."""
@@ -117,6 +120,8 @@ class AgentRun(Step[AgentOutput]):
                     self._object(objection)
                     break
             else:
+                if self.retrieval:
+                    await self.retrieval.keep(output.raw)
                 if self._step_callbacks():
                     await self._report("final", AgentStep("final", output.raw, self.role))
                 if checks or self._step_callbacks():  # they may have called models too
@@ -169,6 +174,11 @@ class AgentRun(Step[AgentOutput]):
         self.tools = tools_by_name(tools)
         if self.given_tools:
             self.tools = tools_by_name(self.given_tools) | self.tools
+        if self.retrieval or agent.retrieves or self.entry.retrieves or getattr(self.cast.crew, "retrieves", False):
+            from crewrt.agents.retrieval import Retrieval
+
+            self.retrieval = self.retrieval or Retrieval(self)
+            self.tools = tools_by_name(self.retrieval.tools()) | self.tools
         return await system_prompt(self)
 
     def _converse(self, system: str) -> None:
@@ -244,7 +254,10 @@ class AgentRun(Step[AgentOutput]):
             if outcome.is_answer and answer is None:
                 answer, self._speaker = outcome.text, use
         if steered:
-            self._converse(await self._equip())
+            system = await self._equip()
+            if self.retrieval and answer is None:
+                self.history += await self.retrieval.for_new_speaker()
+            self._converse(system)
         if answer is not None:
             self._say({"role": "assistant", "content": answer})
             if self.readers and not self.withheld and not getattr(self._speaker, "replayed", False):

@@ -184,8 +184,8 @@ def tools_by_name(given: Iterable[Any]) -> dict[str, BaseTool]:
         other = tools.setdefault(item.spec.name, item)
         if other is not item and other.function != item.function:
             raise ConfigurationError(
-                f"The tools {other.name!r} and {item.name!r} would both be {item.spec.name!r} to the model. Rename one, "
-                "or give an MCP server a prefix=."
+                f"The tools {other.name!r} and {item.name!r} would both be {item.spec.name!r} to the model. "
+                "Rename one, or give an MCP server a prefix=."
             )
         if other is not item and item.requires_approval:
             tools[item.spec.name] = item

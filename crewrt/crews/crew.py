@@ -30,7 +30,6 @@ class Crew(Worker, Runnable[CrewOutput]):
     run_kind: ClassVar[str] = "crew"
     accepted_options: ClassVar[frozenset[str]] = Runnable.accepted_options | {"session", "llm"}
     not_honoured: ClassVar[Mapping[str, str | None]] = {
-        **Worker.not_honoured,
         "share_crew": "crewrt sends nothing home.",
         "tracing": "crewrt sends nothing home. Subscribe to its events instead.",
         "full_output": None,  # the output always has each task's
@@ -155,6 +154,10 @@ class Crew(Worker, Runnable[CrewOutput]):
         if self.process is Process.hierarchical or any(agent.allow_delegation for agent in performers):
             performers += [*self.team, *(task.agent for task in self.tasks if task.agent)]
         return dict.fromkeys(performers)
+
+    def _members(self) -> list[Worker]:
+        agents = filter(None, [*self.agents, *(task.agent for task in self.tasks), self.manager_agent])
+        return list(dict.fromkeys(member for agent in agents for member in (agent, *agent._members())))
 
     async def replay(
         self,

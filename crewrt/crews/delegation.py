@@ -80,5 +80,6 @@ class CoworkerTool(BaseTool):
             extra_tools=team.around(coworker),
             read_files=delegator.files,
             max_rounds=max(delegator.rounds_left, 1),
+            query=f"{request}\n{context}".strip(),
         )
         return (await AgentRun(coworker, brief).perform(call, "agent")).raw

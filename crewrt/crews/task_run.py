@@ -76,6 +76,7 @@ class TaskRun(Step[TaskOutput]):
             reviews=[_ask_for_feedback] if task.human_input else (),
             files=task.input_files,
             read_files=kickoff.files,
+            query=self.description,
         )
         if brief.guardrails or self.agent.guardrail_chain:
             brief.view = self._as_task_output

@@ -57,3 +57,14 @@ from .lifecycle import (
     ToolUsageFinishedEvent as ToolUsageFinishedEvent,
     ToolUsageStartedEvent as ToolUsageStartedEvent,
 )
+from .retrieval import (
+    KnowledgeQueryCompletedEvent as KnowledgeQueryCompletedEvent,
+    KnowledgeQueryFailedEvent as KnowledgeQueryFailedEvent,
+    KnowledgeQueryStartedEvent as KnowledgeQueryStartedEvent,
+    MemoryQueryCompletedEvent as MemoryQueryCompletedEvent,
+    MemoryQueryFailedEvent as MemoryQueryFailedEvent,
+    MemoryQueryStartedEvent as MemoryQueryStartedEvent,
+    MemorySaveCompletedEvent as MemorySaveCompletedEvent,
+    MemorySaveFailedEvent as MemorySaveFailedEvent,
+    MemorySaveStartedEvent as MemorySaveStartedEvent,
+)

@@ -1,0 +1,5 @@
+"""Knowledge, its sources, and the retrieval engine that memory shares. __init__.pyi lists the names."""
+
+from crewrt.lazy import export_lazily
+
+__getattr__, __dir__, __all__ = export_lazily(__name__, __file__)

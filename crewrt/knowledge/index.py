@@ -1,0 +1,143 @@
+"""The retrieval engine under memory and knowledge."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from sqlite3 import Connection
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakValueDictionary
+
+from crewrt.errors import ConfigurationError
+from crewrt.knowledge import lexical, store
+from crewrt.knowledge.database import Database
+from crewrt.knowledge.embedders import Embedder, as_embedder
+from crewrt.knowledge.store import Entry, Hit
+from crewrt.knowledge.terms import storable
+from crewrt.knowledge.waiting import SharedLock, Write, report_failure
+from crewrt.threads import in_thread, running_loop
+
+if TYPE_CHECKING:
+    from crewrt.knowledge.vectors import Vectors
+
+T = TypeVar("T")
+
+BATCH = 96
+LONGEST_EMBEDDED = 6000
+"""In characters. Endpoints refuse texts beyond their window, and one such entry would block a whole scope."""
+
+_writers = ThreadPoolExecutor(8, thread_name_prefix="crewrt index")  # Python waits for these threads at exit
+
+
+class Index:
+    """Documents by scope and key, each made of entries. A search sees one scope.
+
+    Changes are made in the order of the calls, awaited or not, and before any search that follows them.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None = None, embedder: Any = None) -> None:
+        self.embedder = as_embedder(embedder)
+        self._database = Database(path)
+        self._queued: deque[tuple[Callable[[Connection], Any], Future[Any]]] = deque()
+        self._vectors: Vectors | None = None
+        self._probing = SharedLock()
+        self._embedding: WeakValueDictionary[str, SharedLock] = WeakValueDictionary()
+
+    def put(self, scope: str, key: str, entries: Iterable[Entry], digest: str) -> Write[None]:
+        """Replace a document, whole or not at all. Nothing is done if it has this digest already."""
+        return self.write(lambda db: store.put(db, scope, key, digest, entries))
+
+    def remove(self, scope: str, keys: Sequence[str]) -> Write[int]:
+        return self.write(lambda db: store.remove(db, scope, keys))
+
+    def clear(self, prefix: str = "") -> Write[int]:
+        """Empty each scope whose name starts with `prefix`."""
+        return self.write(lambda db: store.clear(db, prefix))
+
+    async def digests(self, scope: str) -> dict[str, str]:
+        return await self._read(lambda db: store.digests(db, scope))
+
+    async def search(self, scope: str, question: str, *, limit: int = 5, tags: Sequence[str] = ()) -> list[Hit]:
+        """The best entries of those that have all the tags."""
+        if not isinstance(question, str) or limit < 1:
+            raise ConfigurationError("A search takes its question as text, and a limit of at least 1.")
+        if not question.strip():
+            return []
+        tags = [tags] if isinstance(tags, str) else tags
+        vectors = embedded = None
+        if self.embedder:
+            await self.embed_new(scope)
+            vectors, embedded = self._vectors, await self.embedder.embed([_for_embedder(question)])
+
+        def find(db: Connection) -> list[Hit]:
+            if (number := store.scope_id(db, scope)) is None:
+                return []
+            depth = max(limit, 50) if vectors else limit
+            scores = lexical.rank(db, number, question, tags, depth)
+            if vectors:
+                among = lexical.tagged_with(db, number, tags) if tags else None
+                scores = vectors.blend(db, number, embedded, scores, among, depth)
+            return store.hits(db, number, scores, limit)
+
+        return await self._read(find)
+
+    async def embed_new(self, scope: str) -> None:
+        """Give a vector to each entry that has none from this embedder. A search does so by itself."""
+        if self.embedder is None:
+            return
+        vectors = self._vectors or await self._identify(self.embedder)
+        async with self._embedding.setdefault(scope, SharedLock()):
+            while batch := await self._read(lambda db: vectors.missing(db, store.scope_id(db, scope), BATCH)):
+                embedded = await self.embedder.embed([_for_embedder(text) for _, text in batch])
+                await self.write(lambda db: vectors.add(db, [entry for entry, _ in batch], embedded))  # noqa: B023
+
+    async def _identify(self, embedder: Embedder) -> "Vectors":
+        async with self._probing:
+            if self._vectors is None:
+                module = await in_thread(_import_vectors)
+                probe = await embedder.embed([module.PROBE])
+                self._vectors = await self.write(lambda db: module.Vectors(db, embedder.name, probe))
+        return self._vectors
+
+    def write(self, change: Callable[[Connection], T]) -> Write[T]:
+        """Make a change in one transaction: on a loop it is queued for a thread, and elsewhere made at once."""
+        done: Future[T] = Future()
+        done.set_running_or_notify_cancel()  # a waiter that is cancelled does not take the change back
+        self._queued.append((change, done))
+        if running_loop():
+            done.add_done_callback(report_failure)
+            _writers.submit(self._flush)
+        else:
+            self._flush()
+            done.result()
+        return Write(done)
+
+    def _flush(self) -> None:
+        with self._database.lock:
+            while self._queued:
+                change, done = self._queued.popleft()
+                try:
+                    with self._database.transaction(write=True) as db:
+                        result = change(db)
+                except Exception as error:
+                    done.set_exception(error)
+                else:
+                    done.set_result(result)
+
+    async def _read(self, look: Callable[[Connection], T]) -> T:
+        def read() -> T:
+            self._flush()
+            with self._database.transaction() as db:
+                return look(db)
+
+        return await in_thread(read)
+
+
+def _for_embedder(text: str) -> str:
+    return storable(text.strip()[:LONGEST_EMBEDDED]) or "(empty)"
+
+
+def _import_vectors() -> Any:
+    from crewrt.knowledge import vectors  # numpy takes a tenth of a second to load
+
+    return vectors

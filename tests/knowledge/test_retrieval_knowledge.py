@@ -1,0 +1,146 @@
+import asyncio
+
+import pytest
+
+from crewrt import Agent, Crew, Knowledge, LLMError, Task
+from crewrt.errors import ConfigurationError
+from crewrt.knowledge import StringKnowledgeSource, TextFileKnowledgeSource
+from crewrt.llm.messages import ToolCall
+from crewrt.testing import ScriptedLLM
+from tests.builders import agent, crew
+
+
+async def echo(messages):
+    return messages[-1]["content"]
+
+
+def facts(*texts):
+    return [StringKnowledgeSource(content=text) for text in texts]
+
+
+def counting(seen):
+    async def embed(texts):
+        seen.extend(texts)
+        return [[1.0, len(text)] for text in texts]
+
+    return embed
+
+
+async def test_snippets_of_agent_and_crew_reach_the_prompt_under_their_source(tmp_path, heard):
+    (tmp_path / "policy.txt").write_text("Refunds take nine days.", "utf-8")
+    worker = agent(echo, knowledge_sources=facts("Refunds need a receipt.", "Bees dance."))
+
+    output = await crew(worker, "Explain refunds", knowledge_sources=[TextFileKnowledgeSource("policy.txt")]).kickoff()
+
+    assert all(text in output.raw for text in ("[policy.txt", "nine days", "a receipt"))
+    assert "Bees" not in output.raw
+    assert [event.query for event in heard if event.type == "knowledge_query_completed"] == ["Explain refunds"]
+
+
+async def test_a_changed_file_replaces_its_chunks_and_crews_stay_apart(tmp_path):
+    file, worker = tmp_path / "code.txt", agent(echo)
+    file.write_text("The code is apple.", "utf-8")
+    first = crew(worker, "The code?", knowledge_sources=[TextFileKnowledgeSource(file)])
+    second = crew(worker, "The code?", knowledge_sources=facts("The code is cherry."))
+    assert "apple" in (await first.kickoff()).raw
+
+    file.write_text("The code is banana.", "utf-8")
+
+    outputs = [(await each.kickoff()).raw for each in (first, second)]
+    assert [[word for word in ("apple", "banana", "cherry") if word in raw] for raw in outputs] == [
+        ["banana"],
+        ["cherry"],
+    ]
+
+
+async def test_a_thousand_runs_at_once_index_once():
+    seen = []
+    team = crew(agent(echo, knowledge_sources=facts("Bees dance.")), "Bees?", embedder=counting(seen))
+
+    outputs = await asyncio.gather(*(team.kickoff() for _ in range(1000)))
+
+    assert all("Bees dance." in output.raw for output in outputs)
+    assert seen.count("Bees dance.") == 1
+    await team.reset_memories("agent_knowledge")
+    assert "Bees dance." in (await team.kickoff()).raw
+    assert seen.count("Bees dance.") == 2
+
+
+async def test_a_stored_collection_is_reused_and_holds_only_its_present_sources(tmp_path):
+    seen = []
+
+    async def ask(name, *texts):
+        knowledge = Knowledge(facts(*texts), collection_name=name, path=tmp_path / "k.db", embedder=counting(seen))
+        return {snippet.content for snippet in await knowledge.query("bees")}
+
+    assert await ask("a", "Bees dance.", "Bees sting.") == {"Bees dance.", "Bees sting."}
+    assert await ask("b", "Bees hum.") == {"Bees hum."}
+    assert await ask("a", "Bees dance.") == {"Bees dance."}
+    assert seen.count("Bees dance.") == 1
+    with pytest.raises(ConfigurationError, match="collection_name"):
+        Knowledge(path=tmp_path / "k.db")
+
+
+@pytest.mark.parametrize("config", [{"results_limit": 1}, {"score_threshold": 0.9}])
+async def test_knowledge_config_narrows_the_snippets(config):
+    sources = facts("Bees make honey.", "Bees sting.", "Ants dig.", "Cats purr.", "Dogs bark.")
+
+    output = await agent(echo, knowledge_sources=sources, knowledge_config=config).kickoff("bees honey")
+
+    assert "make honey" in output.raw
+    assert "sting" not in output.raw
+
+
+async def test_a_resumed_run_sees_the_snippets_that_it_saw_before(tmp_path, checkpoint):
+    (file := tmp_path / "code.txt").write_text("The code is apple.", "utf-8")
+    llm = ScriptedLLM([LLMError("down"), "done"])
+    worker = agent(llm, knowledge_sources=[TextFileKnowledgeSource(file)], checkpoint=checkpoint)
+    with pytest.raises(LLMError):
+        await worker.kickoff("The code?", run_id="r")
+    file.write_text("The code is banana.", "utf-8")
+
+    await worker.resume("r")
+
+    assert "apple" in llm.requests[-1].messages[-1]["content"]
+
+
+async def test_an_agent_that_takes_over_brings_its_own_knowledge():
+    billing = Agent(name="Billing", llm=echo, knowledge_sources=facts("Refunds take nine days."))
+    llm = ScriptedLLM(
+        [
+            lambda request: ToolCall(
+                "transfer_to_agent", {next(iter(request.tools[0].parameters["properties"])): "Billing"}
+            )
+        ]
+    )
+
+    output = await Agent(name="Desk", llm=llm, sub_agents=[billing]).kickoff("My refund?")
+
+    assert (output.agent_name, "nine days" in output.raw) == ("Billing", True)
+    assert "nine days" not in str(llm.requests[0].messages)
+
+
+async def test_a_coworker_gets_its_own_knowledge_and_the_crews_but_a_stranger_gets_neither():
+    async def outsider() -> str:
+        """Ask outside."""
+        return (await agent(echo).kickoff("refunds")).raw
+
+    ask = ToolCall("ask_question_to_coworker", {"question": "Refunds?", "context": "", "coworker": "Clerk"})
+    lead = agent(ScriptedLLM([[ask, ToolCall("outsider")], "done"]), outsider, allow_delegation=True)
+    clerk = agent(echo, role="Clerk", knowledge_sources=facts("Refunds take nine days."))
+    task = Task(description="Help", expected_output="Text", agent=lead)
+
+    output = await Crew(agents=[lead, clerk], tasks=[task], knowledge=Knowledge(facts("Refunds are free."))).kickoff()
+
+    coworkers, strangers = [
+        message["content"] for message in output.tasks_output[0].messages if message["role"] == "tool"
+    ]
+    assert "nine days" in coworkers
+    assert "are free" in coworkers
+    assert strangers == "refunds"
+
+
+@pytest.mark.parametrize("option", [{"knowledge_sources": ["a.txt"]}, {"knowledge": []}, {"memory": "yes"}])
+def test_what_is_no_source_or_memory_is_refused(option):
+    with pytest.raises(ConfigurationError):
+        agent(echo, **option)
