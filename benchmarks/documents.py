@@ -28,7 +28,7 @@ def write_text(path: Path, megabytes: int, ending: str) -> None:
             file.write(block)
 
 
-async def measure(path: Path, case: str, saved: bool) -> None:
+def measure(path: Path, case: str, saved: bool) -> None:
     from crewrt import CheckpointConfig
     from crewrt.documents import FileLoader, MapLLM
 
@@ -42,7 +42,7 @@ async def measure(path: Path, case: str, saved: bool) -> None:
     by, size, _ = CASES[case]
     checkpoint = CheckpointConfig(location=path.with_name("runs.db")) if saved else None
     began = time.perf_counter()
-    digests = await MapLLM(FileLoader(path, by, size), llm=model, checkpoint=checkpoint).map("Summarise.")
+    digests = asyncio.run(MapLLM(FileLoader(path, by, size), llm=model, checkpoint=checkpoint).map("Summarise."))
     seconds = time.perf_counter() - began
     assert seen >= path.stat().st_size
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
@@ -60,7 +60,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.measure:
         path, case, saved = options.measure
-        return asyncio.run(measure(Path(path), case, saved == "yes"))
+        return measure(Path(path), case, saved == "yes")
     print("| Text | Case | Checkpoint | Chunks | Peak RSS | Time |\n" + "| --- " * 6 + "|", flush=True)
     for case in options.cases:
         for megabytes in options.megabytes:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
@@ -73,9 +73,10 @@ def _find_delimiter(sample: list[str]) -> str:
         return max(Counter(len(row) for row in _sampled(sample, delimiter) if len(row) > 1).values(), default=0)
 
     best = max("\t;,|", key=regularity)
-    rows = [row for row in _sampled(sample, best) if any(row)]
+    divided = [len(row) > 1 for row in _sampled(sample, best) if any(row)]
+    below_titles = list(dropwhile(lambda is_divided: not is_divided, divided))
     # One column, in which a few cells happen to hold the character. No cell holds a unit separator.
-    return "\x1f" if rows and len(rows[0]) == 1 and regularity(best) * 2 <= len(rows) - 3 else best
+    return "\x1f" if below_titles != divided and regularity(best) < max(2, below_titles.count(False)) else best
 
 
 def _find_header(rows: list[list[str]]) -> int:
@@ -85,7 +86,7 @@ def _find_header(rows: list[list[str]]) -> int:
     width = max(extents, key=lambda extent: (extent > 1 and extents[extent] > 1, extents[extent], extent))
     for number, row in enumerate(rows, 1):
         filled = sum(map(bool, row))
-        if filled >= width * 0.75 or (filled > 1 and _extent(row) >= width):
+        if filled >= width * 0.75 or (filled >= min(2, width - 1) and _extent(row) >= width):
             return number
     return next(number for number, row in enumerate(rows, 1) if any(row))
 

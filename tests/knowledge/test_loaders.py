@@ -72,12 +72,12 @@ def test_one_huge_line_is_never_held_whole(tmp_path, by):
 
     tracemalloc.start()
     try:
-        words = sum(len(chunk.text.split()) for chunk in loader.chunks())
+        length = sum(len(chunk.text.replace(" ", "")) for chunk in loader.chunks())
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
 
-    assert words == 450_000
+    assert length == 14 * 150_000
     assert peak < 1_500_000
 
 
