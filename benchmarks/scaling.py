@@ -86,6 +86,10 @@ JOBS = [
 ]
 
 
+def kilobytes_in(folder):
+    return sum(file.stat().st_size for file in Path(folder).glob("runs.db")) / 1e3
+
+
 async def measure(job, size, saved):
     """The least CPU time of three, in ms, and the KB stored. What comes before the job's `yield` is not timed."""
     times = []
@@ -97,7 +101,7 @@ async def measure(job, size, saved):
             await anext(run, None)
             times.append(1e3 * (time.process_time() - started))
             await crewrt.aclose()
-            stored = sum(file.stat().st_size for file in Path(folder).glob("runs.db")) / 1e3
+            stored = kilobytes_in(folder)
     return min(times), stored
 
 

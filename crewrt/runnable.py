@@ -50,7 +50,7 @@ class KickoffOptions(SharedOptions, total=False):
     execute_tools: bool
 
 
-_NEEDED_AGAIN = ("context", "response_format", "budget", "session", "memory_scope")
+_NEEDED_AGAIN = ("context", "response_format", "budget", "session", "memory_scope", "llm")
 _LIVE = frozenset(LiveOptions.__annotations__)
 _STORED = [name for name in KickoffOptions.__annotations__ if name not in (*_LIVE, "run_id")]
 

@@ -167,9 +167,16 @@ class Agent(Worker, Guarded, Runnable[AgentOutput]):
         return fill(self.role or self.name, inputs).strip()
 
     def templates(self) -> Iterator[tuple[str, str]]:
-        for text in (self.role, self.goal, self.backstory, self.instructions):
-            if isinstance(text, str) and "{" in text:
-                yield f"agent {self.run_name!r}", text
+        """Its own, and those of all that it can transfer to."""
+        team = [self]
+        if self.sub_agents or self.known_agents:
+            from crewrt.agents.handoffs import team_of
+
+            team = team_of(self)
+        for agent in team:
+            for text in (agent.role, agent.goal, agent.backstory, agent.instructions):
+                if isinstance(text, str) and "{" in text:
+                    yield f"agent {agent.run_name!r}", text
 
     def plan_run(self, options: Mapping[str, Any]) -> AgentRun:
         if "messages" not in options:

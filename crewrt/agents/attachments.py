@@ -17,9 +17,9 @@ PAGE = 20_000
 """How many characters of a file go in the prompt, and how many each `read_file` call returns."""
 
 
-async def read_once(scope: Scope, refs: Mapping[str, FileRef]) -> dict[str, FileRef]:
+async def read_once(scope: Scope, key: str, refs: Mapping[str, FileRef]) -> dict[str, FileRef]:
     """A step, so that a resumed run sees the same content even if the file has changed or gone."""
-    return await recorded(scope, "files", lambda: in_thread(load_files, refs), refs)  # type: ignore[no-any-return]
+    return await recorded(scope, key, lambda: in_thread(load_files, refs), refs)  # type: ignore[no-any-return]
 
 
 def describe_files(files: Mapping[str, FileRef]) -> str:

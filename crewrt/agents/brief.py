@@ -65,48 +65,59 @@ async def system_prompt(work: "AgentRun") -> str:
 
 
 async def request(work: "AgentRun", system: str) -> list[Message]:
-    """The messages, with all that the agent's settings add to them."""
-    agent, brief = work.agent, work.brief
-    notes: list[str] = []
-    parts: list[dict[str, Any]] = []
+    """The messages, with all that the first speaker's settings add to them."""
+    notes, parts = await _notes(work, system, {**work.agent.input_files, **work.brief.files}, work.brief.read_files)
+    return with_notes(work.brief.messages, notes, parts) if notes else work.brief.messages
+
+
+async def for_new_speaker(work: "AgentRun", system: str) -> list[Message]:
+    """What the settings of an agent that has taken over add to the conversation."""
+    notes, parts = await _notes(work, system, work.agent.input_files, {})
+    return with_notes([], notes, parts) if notes else []
+
+
+async def _notes(
+    work: "AgentRun", system: str, unread: "Mapping[str, FileRef]", read: "Mapping[str, FileRef]"
+) -> tuple[list[str], list[Any]]:
+    agent, notes, parts = work.agent, [], []
     if agent.inject_date:
-        notes.append(f"Current date: {await recorded(work, 'date', lambda: _today(agent.date_format))}")
-    if brief.files or brief.read_files or agent.input_files:
-        note, parts = await _attach_files(work)
-        notes.append(note)
+        notes.append(f"Current date: {await recorded(work, f'date:{work.turns}', lambda: _today(agent.date_format))}")
+    if unread or read:
+        from crewrt.agents.attachments import describe_files, file_parts, read_file_tool, read_once
+
+        files = {**read, **(await read_once(work, f"files:{work.turns}", unread) if unread else {})}
+        work.offer_files({**work.files, **files}, read_file_tool({**work.files, **files}))
+        notes.append(describe_files(files))
+        parts = file_parts(files, work.llm)
     if work.retrieval:
         notes += await work.retrieval.notes()
     if config := agent.planning_in_use:
         from crewrt.agents.planning import make_plan
 
         notes.append("Follow your plan:\n" + await make_plan(work, config, "\n\n".join([work.prompt, *notes]), system))
-    if not (notes or agent.prompt_template or agent.response_template):
-        return brief.messages
+    return notes, parts
 
-    def rewrite(text: str) -> str:
-        text = "\n\n".join(filter(None, [text, *notes]))
+
+def with_notes(messages: list[Message], notes: Sequence[str], parts: list[Any]) -> list[Message]:
+    return _with_request(messages, lambda text: "\n\n".join(filter(None, [text, *notes])), parts)
+
+
+def as_sent(work: "AgentRun", system: str) -> list[Message]:
+    """The history under the system prompt, in the speaker's templates."""
+    agent, messages = work.agent, work.history
+
+    def wrap(text: str) -> str:
         if agent.prompt_template:
             text = _render(work, agent.prompt_template, "Prompt", text)
-        if agent.response_template:
-            text += "\n" + _slot("Response").split(agent.response_template)[0]
-        return text
+        return f"{text}\n{_slot('Response').split(agent.response_template)[0]}" if agent.response_template else text
 
-    return _with_request(brief.messages, rewrite, parts)
+    if agent.prompt_template or agent.response_template:
+        messages = _with_request(messages, wrap, [])
+    return [*work.opening, *messages] if agent.use_system_prompt else _folded(system, messages)
 
 
 async def _today(date_format: str) -> str:
     return datetime.now().astimezone().strftime(date_format)
-
-
-async def _attach_files(work: "AgentRun") -> tuple[str, list[dict[str, Any]]]:
-    from crewrt.agents.attachments import describe_files, file_parts, read_file_tool, read_once
-
-    unread = {**work.agent.input_files, **work.brief.files}
-    files = {**work.brief.read_files, **(await read_once(work, unread) if unread else {})}
-    work.files = files
-    work.given_tools = [*work.given_tools, read_file_tool(files)]
-    work.tools.setdefault("read_file", work.given_tools[-1])
-    return describe_files(files), file_parts(files, work.llm)
 
 
 def _with_request(messages: list[Message], rewrite: Callable[[str], str], parts: list[Any]) -> list[Message]:
@@ -124,7 +135,7 @@ def _rewritten(message: Message, rewrite: Callable[[str], str], parts: Sequence[
     return {**message, "content": [{"type": "text", "text": text}, *others] if others else text}
 
 
-def folded(system: str, messages: list[Message]) -> list[Message]:
+def _folded(system: str, messages: list[Message]) -> list[Message]:
     """For models that take no system role."""
     preamble = [system, *(text_of(message["content"]) for message in messages if message["role"] == "system")]
     first, *rest = [message for message in messages if message["role"] != "system"]

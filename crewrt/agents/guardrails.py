@@ -60,7 +60,7 @@ class Guardrails:
             passed, text = await check.perform(work, f"guardrail:{work.turns - 1}.{index}")
             if passed:
                 if text is not None and text != answer.raw:
-                    _replace(answer, text, work.brief.output_model, check.label)
+                    await _replace(answer, text, work, check.label)
                 continue
             self._rejections[index] += 1
             if self._rejections[index] > retries:
@@ -92,11 +92,14 @@ class Check(Step[tuple[bool, str | None]]):
     async def execute(self) -> tuple[bool, str | None]:
         if isinstance(self._guardrail, LLMGuardrail):
             return await self._judge(self._guardrail)
+        before = self._output.answer()
         match await call_user(self._guardrail, self._output):
             case True | (True, None):
-                return True, None
+                return True, _edit_in(self._output, before)
+            case (True, Output() as output):
+                return True, _edit_in(output, before)
             case (True, value):
-                return True, as_text(value)
+                return True, _edit_in(self._output, before) if value == before["raw"] else as_text(value)
             case False | (False, None):
                 return False, "It did not pass a check."
             case (False, feedback):
@@ -130,11 +133,20 @@ class Check(Step[tuple[bool, str | None]]):
         self.emit(events.LLMGuardrailCompletedEvent, success=passed, retry_count=self._retry_count, **outcome)
 
 
-def _replace(answer: AgentOutput, text: str, model: type[BaseModel] | None, name: str) -> None:
-    answer.raw, answer.json_dict = text, None
+def _edit_in(output: Output, before: dict[str, Any]) -> str | None:
+    """The new text, if the guardrail edited the answer or its structure in place."""
+    after = output.answer()
+    if after["raw"] != before["raw"]:
+        return output.raw
+    return output.json if after["structure"] not in (None, before["structure"]) else None
+
+
+async def _replace(answer: AgentOutput, text: str, work: "AgentRun", name: str) -> None:
+    answer.raw = text
     answer.messages[-1] = {"role": "assistant", "content": text}
     try:
-        answer.pydantic = parse_answer(text, model) if model else None
+        structure = await work.structure_of(text)
+        answer.pydantic, answer.json_dict = (structure, None) if isinstance(structure, BaseModel) else (None, structure)
     except OutputValidationError as error:
         raise GuardrailError(
             f"The guardrail {name} replaced the answer with one that lacks its structure: {error}. "

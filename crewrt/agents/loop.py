@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from crewrt import events
 from crewrt.agents import prompts
-from crewrt.agents.brief import Brief, Review, folded, request, system_prompt
+from crewrt.agents.brief import Brief, Review, as_sent, for_new_speaker, request, system_prompt
 from crewrt.agents.dispatch import ToolUse
 from crewrt.agents.output import AgentOutput, AgentStep, StopReason, ToolResult
 from crewrt.agents.signatures import legal_name
@@ -25,9 +25,10 @@ from crewrt.llm.call import CallPolicy, ModelCall
 from crewrt.llm.messages import Conversation, Message, Reply, ToolCall, text_of
 from crewrt.llm.model import LLM, as_llm
 from crewrt.llm.schemas import schema_of
-from crewrt.runtime.recorded import call_back
+from crewrt.runtime.recorded import distinct, recorded
 from crewrt.runtime.scope import Cast, Scope
 from crewrt.runtime.step import Step, perform_together
+from crewrt.threads import call_user
 from crewrt.usage import total_usage
 
 if TYPE_CHECKING:
@@ -54,6 +55,9 @@ class AgentRun(Step[AgentOutput]):
     """The system message, if there is one."""
     turns = 0
     rounds_left = 0
+    _reader: BaseTool | None = None
+    _calls_before = 0
+    """How many tool calls had been made when the speaker took over."""
     _holds_text = False
     _unrun: Sequence[ToolCall] = ()
     _deadline: asyncio.Timeout | None = None
@@ -62,7 +66,7 @@ class AgentRun(Step[AgentOutput]):
 
     def __init__(self, agent: "Agent", brief: Brief) -> None:
         self.agent = self.entry = agent
-        self.brief, self.given_tools = brief, brief.extra_tools
+        self.brief = brief
         self.label = agent.role_for(brief.inputs)
         self.prompt = text_of(brief.messages[-1]["content"])
         self.tool_results: list[ToolResult] = []
@@ -106,7 +110,7 @@ class AgentRun(Step[AgentOutput]):
         if self.stage is None and (agent.sub_agents or agent.states or agent.escalation):
             self.open_stage()
         system = await self._equip()
-        self.history = [*await request(self, system)]
+        self.history, self._briefed = [*await request(self, system)], [self.agent]
         self._converse(system)
         guardrails: dict[Agent, Review | None] = {}
         while True:
@@ -132,7 +136,9 @@ class AgentRun(Step[AgentOutput]):
         """Call the model and its tools in turn until there is an answer."""
         options, most = self.brief.options, self.entry.max_iter
         self.rounds_left = (
-            options["max_turns"] - 1 if "max_turns" in options else min(most, self.brief.max_rounds or most)
+            options["max_turns"] - self.turns - 1
+            if "max_turns" in options
+            else min(most, self.brief.max_rounds or most)
         )
         while self.rounds_left > 0:
             self.rounds_left -= 1
@@ -145,7 +151,7 @@ class AgentRun(Step[AgentOutput]):
                 return reply.text, "tool_calls"
             if (answer := await self._use_tools(reply.tool_calls)) is not None:
                 return answer, "tool_answer"
-        if self.turns:
+        if self.history[-1]["role"] == "tool":
             self._say({"role": "user", "content": prompts.ANSWER_NOW})
         return self._answer_in(await self._call_model(with_tools=False), "max_iter")
 
@@ -161,6 +167,8 @@ class AgentRun(Step[AgentOutput]):
         if stage and stage.agent is not self.agent:
             self._take_floor(stage.agent)
         agent = self.agent
+        if stage and self.brief.options and "response_format" not in self.brief.options:
+            self.brief.output_model = agent.response_format or self.entry.response_format
         stronger = [each.llm for each in stage.escalations if each.llm is not None] if stage else []
         chosen = self.cast.options.get("llm", stronger[-1] if stronger else None)
         self.llm = agent.model if chosen is None else as_llm(chosen)
@@ -172,8 +180,8 @@ class AgentRun(Step[AgentOutput]):
         for toolset in filter(is_toolset, tools[:]):
             tools += await toolset.get_tools()
         self.tools = tools_by_name(tools)
-        if self.given_tools:
-            self.tools = tools_by_name(self.given_tools) | self.tools
+        if self.brief.extra_tools or self._reader:
+            self.tools = tools_by_name(filter(None, [*self.brief.extra_tools, self._reader])) | self.tools
         if self.retrieval or agent.retrieves or self.entry.retrieves or getattr(self.cast.crew, "retrieves", False):
             from crewrt.agents.retrieval import Retrieval
 
@@ -181,12 +189,25 @@ class AgentRun(Step[AgentOutput]):
             self.tools = tools_by_name(self.retrieval.tools()) | self.tools
         return await system_prompt(self)
 
+    async def _follow_stage(self, *, is_answered: bool) -> None:
+        speaker = self.agent
+        system = await self._equip()
+        if self.agent is not speaker:
+            self._calls_before = len(self.tool_results)
+        if self.agent not in self._briefed and not is_answered:
+            self._briefed.append(self.agent)
+            self.history += await for_new_speaker(self, system)
+        self._converse(system)
+
     def _converse(self, system: str) -> None:
         """Put the history under this system prompt."""
         self.opening = [{"role": "system", "content": system}] if system and self.agent.use_system_prompt else []
-        self.conversation = Conversation(
-            self.opening + self.history if self.agent.use_system_prompt else folded(system, self.history)
-        )
+        self.conversation = Conversation(as_sent(self, system))
+
+    def offer_files(self, files: Mapping[str, Any], reader: BaseTool) -> None:
+        if self.tools.get(reader.name) in (None, self._reader):  # a tool of the user's by that name wins
+            self.tools[reader.name] = reader
+        self.files, self._reader = files, reader
 
     def _say(self, message: Message) -> None:
         self.history.append(message)
@@ -198,6 +219,8 @@ class AgentRun(Step[AgentOutput]):
             await asyncio.sleep(0)  # replayed steps and function models never yield by themselves
         if self._deadline and self._deadline.expired():
             raise TimeoutError  # a tool swallowed the cancellation
+        if self.turns >= self.brief.options.get("max_turns", self.turns + 1):
+            self._give_up(f"had no accepted answer after max_turns={self.turns}. Raise it.")
         specs = [tool.spec for tool in self.tools.values()]
         call = self._speaker = ModelCall(chooser or self.llm, self.conversation, specs, self.policy)
         call.iteration, call.aside = self.turns, chooser is not None
@@ -220,7 +243,8 @@ class AgentRun(Step[AgentOutput]):
         choice = self.brief.options.get("tool_choice", self.agent.tool_choice)
         if choice in (None, "auto", "none"):
             return choice  # type: ignore[no-any-return]
-        if self.tool_results:  # forcing every turn would never end
+        since = 0 if "tool_choice" in self.brief.options else self._calls_before
+        if len(self.tool_results) > since:  # forcing every turn would never end
             return None
         if choice != "required" and legal_name(choice) not in self.tools:
             raise ConfigurationError(
@@ -254,10 +278,7 @@ class AgentRun(Step[AgentOutput]):
             if outcome.is_answer and answer is None:
                 answer, self._speaker = outcome.text, use
         if steered:
-            system = await self._equip()
-            if self.retrieval and answer is None:
-                self.history += await self.retrieval.for_new_speaker()
-            self._converse(system)
+            await self._follow_stage(is_answered=answer is not None)
         if answer is not None:
             self._say({"role": "assistant", "content": answer})
             if self.readers and not self.withheld and not getattr(self._speaker, "replayed", False):
@@ -286,12 +307,11 @@ class AgentRun(Step[AgentOutput]):
             text, reason = self._answer_in(await self._call_model(with_tools=False), reason)
             if not text.strip():
                 self._give_up("gave an empty answer twice. Make the task clearer, or use another model.")
-        model, convert = self.brief.output_model, self.brief.convert
+        model = self.brief.output_model
         retries = 0
         while True:
             try:
-                structure = await convert(self, text) if convert else parse_answer(text, model) if model else None
-                return self._output(text, structure, reason)
+                return self._output(text, await self.structure_of(text), reason)
             except OutputValidationError as error:
                 problem = f"{error}{' (the token limit cut it off)' if reason == 'length' else ''}"
             if retries == self.agent.max_output_retries:
@@ -305,6 +325,10 @@ class AgentRun(Step[AgentOutput]):
             self._object(prompts.FIX_STRUCTURE.format(problem=problem))
             reply = await self._call_model(with_tools=False)
             text, reason = self._answer_in(reply, "answer" if reason == "length" else reason)
+
+    async def structure_of(self, text: str) -> Any:
+        model, convert = self.brief.output_model, self.brief.convert
+        return await convert(self, text) if convert else parse_answer(text, model) if model else None
 
     def _guardrails(self) -> Review | None:
         """Those of the agent that was kicked off hold for whoever answers in its place."""
@@ -330,10 +354,15 @@ class AgentRun(Step[AgentOutput]):
 
     def _step_callbacks(self) -> list[Any]:
         own, crews = self.agent.step_callback, getattr(self.cast.crew, "step_callback", None)
-        return [own, crews] if own or crews else []
+        return distinct([own, crews]) if own or crews else []
 
     async def _report(self, key: str, step: AgentStep) -> None:
-        await call_back(self, f"step_callback:{key}.", self._step_callbacks(), step, step.output)
+        for index, callback in enumerate(self._step_callbacks()):
+
+            async def call(callback: Any = callback) -> None:
+                await call_user(callback, step)
+
+            await recorded(self, f"step_callback:{key}.{index}", call, step.output)
 
     def _output(self, text: str, structure: Any, reason: StopReason) -> AgentOutput:
         is_model = isinstance(structure, BaseModel)

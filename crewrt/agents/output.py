@@ -1,10 +1,11 @@
 """What an agent returns, and what all outputs have in common."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from crewrt.errors import ConfigurationError
 from crewrt.pricing import cost_of
@@ -77,6 +78,18 @@ class Output(BaseModel):
 
     def to_dict(self) -> dict[str, Any]:
         return self.pydantic.model_dump() if self.pydantic is not None else dict(self.json_dict or {})
+
+    def answer(self) -> dict[str, Any]:
+        """A copy of the answer as JSON data, to tell whether user code has edited it and to record the edit."""
+        return {"raw": self.raw, "structure": from_json(to_json(self.pydantic or self.json_dict))}
+
+    def take_answer(self, answer: Mapping[str, Any]) -> None:
+        if answer != self.answer():
+            self.raw, structure = answer["raw"], answer["structure"]
+            if self.pydantic is None or structure is None:
+                self.pydantic, self.json_dict = None, structure
+            else:
+                self.pydantic = self.pydantic.model_validate(structure, by_name=True)
 
     def __getitem__(self, key: str) -> Any:
         if self.pydantic is not None and hasattr(self.pydantic, key):

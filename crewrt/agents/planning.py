@@ -51,7 +51,7 @@ async def make_plan(work: "AgentRun", config: PlanningConfig, description: str, 
     ]
     llm = work.llm if config.llm is None else as_llm(config.llm)
     for attempt in range(attempts):
-        plan = await ask_aside(work, f"plan:{attempt}", llm, messages)
+        plan = await ask_aside(work, f"plan:{work.turns}.{attempt}", llm, messages)
         if not re.search(r"\bNOT READY\b", plan[-200:]):
             break
         refine = fill(config.refine_prompt or _REFINE, {**values, "current_plan": plan})

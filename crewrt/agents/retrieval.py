@@ -10,7 +10,7 @@ from crewrt import events
 from crewrt.agents.memories import SAVE_KIND, Memories
 from crewrt.agents.tools import BaseTool, StructuredTool
 from crewrt.knowledge.knowledge import Knowledge, KnowledgeConfig
-from crewrt.llm.messages import Message, text_of
+from crewrt.llm.messages import text_of
 from crewrt.llm.window import clip
 from crewrt.runtime.recorded import Recorded
 from crewrt.runtime.scope import Scope, active_scope
@@ -105,10 +105,6 @@ class Retrieval:
                 self._shown.update(new)
                 notes.append("\n\n".join([heading, *new]))
         return notes
-
-    async def for_new_speaker(self) -> list[Message]:
-        notes = await self.notes()
-        return [{"role": "user", "content": "\n\n".join(notes)}] if notes else []
 
     async def recall(self, parent: Scope, key: str, query: str) -> list[str]:
         memories = self.memories

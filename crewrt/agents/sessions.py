@@ -240,18 +240,25 @@ class Discussion:
                     "turns": [*old["turns"], turn_id][-TURNS_REMEMBERED:],
                 }
             )
-            for model, usage in charges:
-                # Requests of like length are summed, since some prices depend on it.
-                key = f"{model} {usage.prompt_tokens // 8000}"
-                entry = data["spent"].get(key, {"requests": 0, "usage": {}})
-                total = (UsageMetrics(**entry["usage"]) + usage).model_dump(exclude_defaults=True)
-                data["spent"][key] = {"model": model, "requests": entry["requests"] + 1, "usage": total}
+            count_usage(data, turn_id, charges)
             return True
 
         await self.session._change(add, topic, messages)
 
     def __repr__(self) -> str:
         return f"Discussion(id={self.id!r})"
+
+
+def count_usage(data: Data, turn_id: str, charges: Sequence[Charge]) -> None:
+    """A turn that stopped and was resumed reports its first requests again, so those are skipped."""
+    counted = data.setdefault("counted", {})
+    for model, usage in charges[counted.get(turn_id, 0) :]:
+        key = f"{model} {usage.prompt_tokens // 8000}"  # requests of like length, since some prices depend on it
+        entry = data["spent"].get(key, {"requests": 0, "usage": {}})
+        total = (UsageMetrics(**entry["usage"]) + usage).model_dump(exclude_defaults=True)
+        data["spent"][key] = {"model": model, "requests": entry["requests"] + 1, "usage": total}
+    counted[turn_id] = max(len(charges), counted.pop(turn_id, 0))
+    data["counted"] = dict(list(counted.items())[-TURNS_REMEMBERED:])
 
 
 def within_window(messages: list[Message], window: int | None) -> list[Message]:

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from crewrt.agents.attachments import describe_files, file_parts
+from crewrt.agents.brief import with_notes
 from crewrt.agents.output import AgentOutput
-from crewrt.agents.sessions import Discussion, Session, within_window
-from crewrt.errors import ConfigurationError
+from crewrt.agents.sessions import Discussion, Session, count_usage, within_window
+from crewrt.errors import CheckpointError, ConfigurationError
 from crewrt.llm.messages import Message, as_messages
 from crewrt.runtime.recorded import recorded
 from crewrt.runtime.scope import Scope
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 class Turn:
     def __init__(self, scope: Scope, discussion: Discussion, before: Mapping[str, Any]) -> None:
         self._scope, self.discussion, self.before = scope, discussion, before
+        # What the first step drew tells this turn from any other, even one with the same run id.
+        self.id = f"{scope.call_id} {before['nonce']}"
 
     def history_for(self, new: list[Message]) -> list[Message]:
         history = list(self.before["messages"])
@@ -34,12 +38,10 @@ class Turn:
 
     async def finish(self, messages: list[Message], changes: dict[str, Any]) -> None:
         scope = self._scope
-        # The id that the first step drew tells this turn from any other, even one with the same run id.
-        turn_id = f"{scope.call_id} {self.before['nonce']}"
 
         async def append() -> None:
             await self.discussion.session.load()
-            await self.discussion.add_turn(turn_id, messages, scope.charges, changes)
+            await self.discussion.add_turn(self.id, messages, scope.charges, changes)
 
         await recorded(scope, "session:write", append, messages[-1]["content"])
 
@@ -60,7 +62,14 @@ async def turn_in(scope: Scope, given: Any) -> AsyncIterator[Turn]:
         key = scope.turn_key = session.id, discussion.id
         if not any(outer.turn_key == key for outer in scope.lineage() if outer is not scope):
             await stack.enter_async_context(session._turn_at(discussion.id))  # a turn sees the one before it
-        yield Turn(scope, discussion, await recorded(scope, "session:read", read, key))
+        turn = Turn(scope, discussion, await recorded(scope, "session:read", read, key))
+        try:
+            yield turn
+        except BaseException:
+            if finished := [charge for charge in scope.charges if charge[1].successful_requests]:
+                with suppress(CheckpointError):  # the turn's own error is the one to report
+                    await session._change(lambda data: count_usage(data, turn.id, finished))
+            raise
 
 
 async def agent_turn(work: "AgentRun", converse: Callable[[], Awaitable[AgentOutput]]) -> AgentOutput:
@@ -78,6 +87,8 @@ async def agent_turn(work: "AgentRun", converse: Callable[[], Awaitable[AgentOut
         discussion.session._agents[discussion.id] = work.entry, stage.agent
         speakers = {"starting_agent": work.entry.run_name, "active_agent": stage.agent.run_name}
         changes = {**speakers, "states": stage.states, "collected": stage.collected, "trail": stage.trail}
+        if sent := {name: work.files[name] for name in work.brief.files}:  # later turns may ask about them
+            new = with_notes(new, [describe_files(sent)], file_parts(sent, work.llm))
         await turn.finish(_lasting(new, output.messages[len(work.brief.messages) :]), changes)
     return output
 

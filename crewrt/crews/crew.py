@@ -161,7 +161,7 @@ class Crew(Worker, Runnable[CrewOutput]):
 
     async def replay(
         self,
-        task: Task | UUID | str | int,
+        task_id: Task | UUID | str | int,
         inputs: Mapping[str, Any] | None = None,
         *,
         run_id: str | None = None,
@@ -171,7 +171,7 @@ class Crew(Worker, Runnable[CrewOutput]):
 
         `run_id` may be left out when the store holds only one run of this crew, not counting forks.
         """
-        checkpoint, index = self._saved_in(), self._index_of(task)
+        checkpoint, index = self._saved_in(), self._index_of(task_id)
         earlier = await state.RuntimeState.load(checkpoint, run_id or await self._only_run(checkpoint))
         path = f"{self.run_kind}/task:{index}"
         starts = [step for step in (f"{self.run_kind}/condition:{index}", path) if step in earlier.steps]

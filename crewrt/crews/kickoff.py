@@ -63,7 +63,7 @@ class CrewRun(Step[CrewOutput]):
         if self._file_refs:
             from crewrt.agents.attachments import read_once
 
-            self.files = await read_once(self, self._file_refs)
+            self.files = await read_once(self, "files", self._file_refs)
         if crew.planning:
             from crewrt.crews.planning import plan_tasks
 
@@ -137,16 +137,14 @@ class CrewRun(Step[CrewOutput]):
             returned = result if returned is None else returned
             if self.run.journal.claim is None or not isinstance(returned, CrewOutput):
                 return {"value": returned}
-            return {"raw": returned.raw, "json_dict": returned.json_dict, "pydantic": returned.pydantic}
+            return {"answer": returned.answer()}
 
-        model = type(result.pydantic) if getattr(result, "pydantic", None) else None
         saved = await recorded(self, f"after_kickoff:{index}", finish, getattr(result, "raw", None))
         if "value" in saved:
             return saved["value"]
-        structure = model.model_validate(saved["pydantic"], by_name=True) if model and saved["pydantic"] else None
-        return self._output([output for output in self.task_outputs.values() if output]).model_copy(
-            update={**saved, "pydantic": structure}
-        )
+        output = self._output([output for output in self.task_outputs.values() if output])
+        output.take_answer(saved["answer"])
+        return output
 
     def _output(self, outputs: list[TaskOutput]) -> CrewOutput:
         last = next(output for output in reversed(outputs) if output.stop_reason != "skipped")

@@ -12,10 +12,10 @@ from crewrt.agents.output import AgentOutput
 from crewrt.agents.placeholders import fill
 from crewrt.crews.output import OutputFormat, TaskOutput
 from crewrt.crews.task import Task
-from crewrt.runtime.recorded import call_back, recorded
+from crewrt.runtime.recorded import distinct, recorded
 from crewrt.runtime.scope import Cast
 from crewrt.runtime.step import Step
-from crewrt.threads import in_thread
+from crewrt.threads import call_user, in_thread
 
 if TYPE_CHECKING:
     from crewrt.crews.kickoff import CrewRun
@@ -55,8 +55,9 @@ class TaskRun(Step[TaskOutput]):
             await recorded(
                 self, "output_file", lambda: in_thread(self._write_files, output), (output.raw, self.kickoff.inputs)
             )
-        if task.callback or crew.task_callback:
-            await call_back(self, "callback:", [task.callback, crew.task_callback], output, output.raw)
+        for index, callback in enumerate(distinct([task.callback, crew.task_callback])):
+            if edited := await recorded(self, f"callback:{index}", partial(_call_back, callback, output), output.raw):
+                output.take_answer(edited)
         if crew.output_log_file:
             await self._log("completed", output=output.raw)
         return output
@@ -168,6 +169,13 @@ class TaskRun(Step[TaskOutput]):
 
     def emit_failed(self, error: str) -> None:
         self.emit(events.TaskFailedEvent, task=self.task, error=error)
+
+
+async def _call_back(callback: Any, output: TaskOutput) -> dict[str, Any] | None:
+    """Return the answer if the callback has edited it, so that a resume sees the edit too."""
+    before = output.answer()
+    await call_user(callback, output)
+    return after if (after := output.answer()) != before else None
 
 
 async def _ask_for_feedback(work: AgentRun, answer: AgentOutput) -> str | None:

@@ -15,6 +15,7 @@ from crewrt.knowledge.loaders import Chunk, StringLoader
 from crewrt.knowledge.reading import DocumentError, open_text
 
 SAMPLE_LINES = 200
+_NUMBER = re.compile(r"\W{0,2}\d[\d\W]*")
 _SPACE = re.compile(r"\s*")
 
 
@@ -86,9 +87,22 @@ def _find_header(rows: list[list[str]]) -> int:
     width = max(extents, key=lambda extent: (extent > 1 and extents[extent] > 1, extents[extent], extent))
     for number, row in enumerate(rows, 1):
         filled = sum(map(bool, row))
+        if _is_a_note(row, rows[number:]):
+            continue
         if filled >= width * 0.75 or (filled >= min(2, width - 1) and _extent(row) >= width):
             return number
     return next(number for number, row in enumerate(rows, 1) if any(row))
+
+
+def _is_a_note(row: list[str], below: list[list[str]]) -> bool:
+    """A line such as "Exported:,2030-01-02" can be as wide as the table. Then the next row names columns of numbers."""
+    looks_like_one = not any(below[0] if below else ()) or any(re.search(r":$|\d{4}", cell) for cell in row)
+    if not looks_like_one or len(table := [cells for cells in below if any(cells)]) < 2:
+        return False
+    names, *data = table
+    if not all(names) or any(map(_NUMBER.fullmatch, names)):
+        return False
+    return any(all(map(_NUMBER.fullmatch, column)) for column in zip(*data, strict=False))
 
 
 def _extent(row: list[str]) -> int:

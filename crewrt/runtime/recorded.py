@@ -1,12 +1,11 @@
 """A step for a small piece of work whose result must be the same on resume: a date, a condition, a callback."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from crewrt.runtime.journal import as_stored, describe_value, fingerprint_of
 from crewrt.runtime.scope import Scope
 from crewrt.runtime.step import Step
-from crewrt.threads import call_user
 
 
 class Recorded(Step[Any]):
@@ -29,12 +28,5 @@ async def recorded(parent: Scope, key: str, work: Callable[[], Awaitable[Any]], 
     return await Recorded(key.partition(":")[0], work, about).perform(parent, key)
 
 
-async def call_back(parent: Scope, key: str, callbacks: list[Any], argument: Any, about: Any) -> None:
-    """Call each distinct callback once in the life of the run."""
-    distinct = [each for index, each in enumerate(callbacks) if each and each not in callbacks[:index]]
-    for index, callback in enumerate(distinct):
-
-        async def call(callback: Any = callback) -> None:
-            await call_user(callback, argument)
-
-        await recorded(parent, f"{key}{index}", call, about)
+def distinct(callbacks: Sequence[Any]) -> list[Any]:
+    return [each for index, each in enumerate(callbacks) if each and each not in callbacks[:index]]

@@ -103,3 +103,14 @@ async def test_a_converter_class_gets_what_did_not_parse():
     assert (await guarded(ScriptedLLM(["four"]), output_json=Score, converter_cls=Counts).kickoff())["value"] == 4
     output = await guarded(ScriptedLLM(["x", '{"value": 2}']), output_pydantic=Score, converter_cls=Converter).kickoff()
     assert (output["value"], output.token_usage.successful_requests) == (2, 2)
+
+
+@pytest.mark.parametrize("option", ["output_pydantic", "output_json"])
+async def test_an_edit_to_the_structure_reaches_the_text_and_survives_a_resume(checkpoint, option):
+    def mask(output):
+        setattr(output.pydantic, "value", 0) if output.pydantic else output.json_dict.update(value=0)
+        return True, output
+
+    team = guarded(ScriptedLLM(['{"value": 123}']), guardrail=mask, checkpoint=checkpoint, **{option: Score})
+    outputs = [await team.kickoff(run_id="r"), await team.resume("r")]
+    assert [(output.raw, output["value"]) for output in outputs] == [('{"value":0}', 0)] * 2

@@ -4,6 +4,7 @@ from pydantic import BaseModel, Field
 from crewrt import (
     Agent,
     Escalation,
+    File,
     LLMError,
     Result,
     Session,
@@ -15,7 +16,7 @@ from crewrt import (
     tool,
     unregister_llm_provider,
 )
-from crewrt.errors import ConfigurationError, ResumeMismatchError
+from crewrt.errors import ConfigurationError, NoAnswerError, ResumeMismatchError
 from crewrt.testing import ScriptedLLM, ToolCall
 from tests.builders import agent, chunks_of, crew, tool_results
 from tests.model_server import Chat, claude
@@ -232,3 +233,29 @@ def test_prompts_load_from_one_file_or_several(tmp_path):
     )
     with pytest.raises(ConfigurationError, match=r"none\.md"):
         load_prompt_from("none.md")
+
+
+async def test_the_new_speakers_own_settings_apply():
+    class Answer(BaseModel):
+        text: str
+
+    options = {"inject_date": True, "input_files": {"terms": File(content="TERMS")}, "response_format": Answer}
+    read = ToolCall("read_file", {"file_name": "terms"})
+    legal = named(
+        "Legal", read, '{"text": "ok"}', tool_choice="read_file", prompt_template="<{{ .Prompt }}>", **options
+    )
+
+    output = await named("Front", transfer("Legal"), sub_agents=[legal]).kickoff("Go")
+
+    notes = legal.llm.requests[0].messages[-1]["content"]
+    assert (notes.startswith("<Current date"), "TERMS" in notes, output.pydantic) == (True, True, Answer(text="ok"))
+    assert [request.tool_choice for request in legal.llm.requests] == ["read_file", None]
+    with pytest.raises(ConfigurationError, match="'tenant'"):
+        await named("Front", sub_agents=[Agent(name="B", instructions="{tenant}")]).kickoff("Go", inputs={})
+
+
+async def test_max_turns_counts_the_retries_of_guardrails_too():
+    helper = named("A", *"abcd", guardrail=lambda output: False)
+    with pytest.raises(NoAnswerError, match="max_turns=2"):
+        await helper.kickoff("Go", max_turns=2)
+    assert len(helper.llm.requests) == 2

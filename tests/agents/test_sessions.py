@@ -3,7 +3,7 @@ from datetime import date
 
 import pytest
 
-from crewrt import Agent, HumanFeedbackPending, LLMError, RuntimeState, Session, ToolContext, aclose, tool
+from crewrt import Agent, File, HumanFeedbackPending, LLMError, RuntimeState, Session, ToolContext, aclose, tool
 from crewrt.errors import CheckpointError, ConfigurationError
 from crewrt.testing import ScriptedLLM, ToolCall
 from tests.builders import agent, crew, python
@@ -183,3 +183,12 @@ async def test_a_stored_session_refuses_what_it_cannot_keep_and_clears_to_nothin
     await aclose()
 
     assert not any(b"MARK" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+async def test_a_later_turn_still_sees_an_uploaded_file_and_a_failed_turn_is_still_counted(session):
+    llm = ScriptedLLM(["Got it", ToolCall("none"), LLMError("down")])
+    await agent(llm).kickoff("Read", session=session(), input_files={"notes": File(content="NOTES")})
+    with pytest.raises(LLMError):
+        await agent(llm).kickoff("Well?", session=session())
+    assert "NOTES" in llm.requests[1].messages[1]["content"]
+    assert (await session().load()).token_usage.successful_requests == 2

@@ -48,7 +48,7 @@ def printed_command(text, containing):
 
 
 async def test_a_paused_flow_is_answered_and_resumed_with_the_printed_commands():
-    Path("app.py").write_text(APP)
+    Path("app.py").write_text(APP, encoding="utf-8")
 
     code, out, err = await crewrt("run", "app.py", "-i", "topic=bees")
 
@@ -61,7 +61,7 @@ async def test_a_paused_flow_is_answered_and_resumed_with_the_printed_commands()
 
 @pytest.mark.parametrize(("value", "printed"), [("None", ""), ("0", "0\n"), ("'text'", "text\n"), ("[]", "[]\n")])
 async def test_a_flow_instance_may_return_anything(value, printed):
-    Path("flow.py").write_text(RETURNING.format(value))
+    Path("flow.py").write_text(RETURNING.format(value), encoding="utf-8")
 
     code, out, err = await crewrt("run")
 
@@ -69,7 +69,7 @@ async def test_a_flow_instance_may_return_anything(value, printed):
 
 
 async def test_a_result_that_json_has_no_form_for_is_given_as_text():
-    Path("flow.py").write_text(RETURNING.format("bytes([255])"))
+    Path("flow.py").write_text(RETURNING.format("bytes([255])"), encoding="utf-8")
 
     code, out, err = await crewrt("run", "--json", "--no-checkpoint")
 
@@ -77,7 +77,7 @@ async def test_a_result_that_json_has_no_form_for_is_given_as_text():
 
 
 async def test_plot_draws_a_class_without_making_or_running_it():
-    Path("app.py").write_text(APP + "\n    def __init__(self, client): ...\n")
+    Path("app.py").write_text(APP + "\n    def __init__(self, client): ...\n", encoding="utf-8")
 
     assert await crewrt("plot", "app.py") == (0, "Wrote flow.html.\n", "loading\n")
     assert "<h1>Review</h1>" in Path("flow.html").read_text("utf-8")
@@ -85,7 +85,7 @@ async def test_plot_draws_a_class_without_making_or_running_it():
 
 
 async def test_plot_says_what_is_wrong():
-    Path("app.py").write_text(APP + "\nfrom crewrt import Agent\nclerk = Agent(role='Clerk')\n")
+    Path("app.py").write_text(APP + "\nfrom crewrt import Agent\nclerk = Agent(role='Clerk')\n", encoding="utf-8")
 
     for arguments, message in [(["app.py:clerk"], "is not a flow"), (["app.py", "-o", "no/f.html"], "Can't write")]:
         code, _, err = await crewrt("plot", *arguments)
@@ -93,7 +93,7 @@ async def test_plot_says_what_is_wrong():
 
 
 async def test_a_question_from_a_method_pauses_a_run_that_has_no_terminal():
-    Path("flow.py").write_text(RETURNING.format("self.ask('Name?')"))
+    Path("flow.py").write_text(RETURNING.format("self.ask('Name?')"), encoding="utf-8")
 
     code, _, err = await crewrt("run")
 

@@ -259,3 +259,11 @@ async def test_after_kickoff_may_return_anything_and_a_callbacks_exception_is_ra
     assert await crew(worker, after_kickoff_callbacks=[lambda output: len(output.raw)]).kickoff() == 2
     with pytest.raises(ZeroDivisionError):
         await crew(worker, task_callback=lambda output: 1 / 0).kickoff()
+
+
+async def test_a_callbacks_edit_is_still_there_on_resume(checkpoint):
+    llm = ScriptedLLM(["a", LLMError("down"), "b"])
+    team = crew(agent(llm), "1", "2", checkpoint=checkpoint, task_callback=lambda o: setattr(o, "raw", o.raw.upper()))
+    with pytest.raises(LLMError):
+        await team.kickoff(run_id="r")
+    assert [task.raw for task in (await team.resume("r")).tasks_output] == ["A", "B"]

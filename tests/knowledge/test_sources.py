@@ -144,3 +144,10 @@ def test_a_pdf_source_gives_text_or_says_why_not(tmp_path):
         cut(PDFKnowledgeSource(locked))
     with pytest.raises(DocumentError, match="scanned"):
         cut(PDFKnowledgeSource(write_pdf(tmp_path / "b.pdf", SCAN)))
+
+
+@pytest.mark.parametrize("title", ["Prices, March 2030\n", "Exported:,today\n", "Shop,North\n\n"])
+def test_a_title_as_wide_as_the_table_is_not_taken_for_its_header(tmp_path, title):
+    (tmp_path / "prices.csv").write_text(f"{title}item,price\ntea,3\nmilk,1.50\n", "utf-8")
+    [document] = CSVKnowledgeSource(tmp_path / "prices.csv").documents()
+    assert "item: tea | price: 3\nitem: milk | price: 1.50" in next(document.chunks()).text

@@ -38,13 +38,13 @@ async def test_a_file_sets_up_a_model_and_leaves_the_environment_alone(
     ],
 )
 def test_the_file_picks_the_model(tmp_path, text, model):
-    (tmp_path / ".env").write_text(text)
+    (tmp_path / ".env").write_text(text, encoding="utf-8")
     assert LLM.from_env().model == model
 
 
 async def test_a_fallback_given_by_name_reads_the_same_file(server, tmp_path):
     lines = [f"OPENAI_BASE_URL={server.url}", f"ANTHROPIC_BASE_URL={server.url}", f"ANTHROPIC_AUTH_TOKEN={KEY}"]
-    (tmp_path / ".env").write_text("\n".join(lines))
+    (tmp_path / ".env").write_text("\n".join(lines), encoding="utf-8")
     server.script(failure(404), OK)
     assert await LLM.from_env(model="m", fallbacks=["anthropic/m"]).acall("Hi") == "ok"
     assert [headers.get("Authorization") for headers in server.headers] == [None, f"Bearer {KEY}"]

@@ -10,9 +10,9 @@ from crewrt.tools import DirectoryReadTool, FileReadTool, FileWriterTool, ToolEr
 def folder(tmp_path):
     folder = tmp_path / "work"
     (folder / "sub").mkdir(parents=True)
-    (folder / "sub" / "notes.txt").write_text("one\ntwo\nthree\n")
-    (folder / ".env").write_text("private")
-    (tmp_path / "outside.txt").write_text("private")
+    (folder / "sub" / "notes.txt").write_text("one\ntwo\nthree\n", encoding="utf-8")
+    (folder / ".env").write_text("private", encoding="utf-8")
+    (tmp_path / "outside.txt").write_text("private", encoding="utf-8")
     for name, target in {"up": tmp_path, "out": tmp_path / "outside.txt", "env": ".env", "loop": "loop"}.items():
         (folder / name).symlink_to(target)
     return folder
@@ -55,7 +55,11 @@ def test_the_model_cannot_leave_the_folder_or_reach_hidden_files(folder, tmp_pat
         with pytest.raises(ToolError, match=r"is outside|is hidden|null"):
             call()
 
-    assert (tmp_path / "outside.txt").read_text() == (folder / ".env").read_text() == "private"
+    assert (
+        (tmp_path / "outside.txt").read_text(encoding="utf-8")
+        == (folder / ".env").read_text(encoding="utf-8")
+        == "private"
+    )
 
 
 def test_hidden_files_can_be_allowed(folder):
@@ -79,11 +83,11 @@ def test_replacing_must_be_asked_for_and_keeps_the_mode(folder):
     with pytest.raises(ToolError, match="exists already"):
         write.run("sub/notes.txt", "new")
 
-    with file.open() as reader:
+    with file.open(encoding="utf-8") as reader:
         write.run("sub/notes.txt", "new", overwrite="True")
         assert reader.read() == "one\ntwo\nthree\n"
 
-    assert (file.read_text(), file.stat().st_mode & 0o777) == ("new", 0o600)
+    assert (file.read_text(encoding="utf-8"), file.stat().st_mode & 0o777) == ("new", 0o600)
     assert os.listdir(file.parent) == ["notes.txt"]
 
 
@@ -93,7 +97,7 @@ async def test_of_writers_at_once_one_creates_the_file(tmp_path):
     results = await asyncio.gather(*calls, return_exceptions=True)
 
     winners = [str(number) for number, result in enumerate(results) if isinstance(result, str)]
-    assert winners == [(tmp_path / "a.txt").read_text()]
+    assert winners == [(tmp_path / "a.txt").read_text(encoding="utf-8")]
 
 
 def test_limits(folder):

@@ -12,7 +12,7 @@ def defining(*names):
 def write(folder, **files):
     folder.mkdir(exist_ok=True)
     for name, source in files.items():
-        (folder / f"{name}.py").write_text(source)
+        (folder / f"{name}.py").write_text(source, encoding="utf-8")
     return folder
 
 

@@ -110,7 +110,7 @@ async def test_a_child_killed_in_mid_call_is_a_tool_error_and_the_next_call_reco
     first = await call(server, "pid")
     llm = ScriptedLLM([ToolCall("hang", {"log": str(log)}), ToolCall("pid"), "Done"])
     run = asyncio.create_task(agent(llm, server).kickoff("Go"))
-    await until(lambda: log.exists() and log.read_text())
+    await until(lambda: log.exists() and log.read_text(encoding="utf-8"))
 
     os.kill(int(first), signal.SIGKILL)
     lost, second = tool_results((await run).messages)
@@ -118,7 +118,7 @@ async def test_a_child_killed_in_mid_call_is_a_tool_error_and_the_next_call_reco
     assert "lost during the call" in lost
     assert second.isdigit()
     assert second != first
-    assert log.read_text() == "called\n"
+    assert log.read_text(encoding="utf-8") == "called\n"
     await server.aclose()
     assert is_gone(first)
 
@@ -163,7 +163,7 @@ async def test_http_with_headers_killed_in_mid_call_and_restarted(serve, tmp_pat
     server, log = MCPServer(url=f"http://127.0.0.1:{port}/mcp", headers={"X-Team": "red"}), tmp_path / "calls"
     assert await call(server, "header", name="x-team") == "red"
     pending = asyncio.create_task(call(server, "hang", log=str(log)))
-    await until(lambda: log.exists() and log.read_text())
+    await until(lambda: log.exists() and log.read_text(encoding="utf-8"))
 
     process.kill()
     with pytest.raises(ToolError, match="lost during the call"):
@@ -172,7 +172,7 @@ async def test_http_with_headers_killed_in_mid_call_and_restarted(serve, tmp_pat
     restarted, _ = await serve(port)
 
     assert await call(server, "pid") == str(restarted.pid)
-    assert log.read_text() == "called\n"
+    assert log.read_text(encoding="utf-8") == "called\n"
 
 
 async def test_servers_close_in_any_order_from_any_task_and_need_a_prefix_to_be_used_together():
