@@ -1,6 +1,6 @@
 """`kickoff`, `stream` and `resume`, written once for everything that can be run."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
 from uuid import UUID
 
@@ -165,9 +165,10 @@ class Runnable(Generic[T]):
         """`resume` as a stream, which carries what happens from here on."""
         return _stream(self._resumer(run, answers, takeover, options), drafts)
 
-    async def _finish(self, start: "Starter") -> T:
-        if not self.streaming:
-            return await outcome(start(None))  # type: ignore[no-any-return]
+    def _finish(self, start: "Starter") -> Awaitable[T]:
+        return self._begin_stream(start) if self.streaming else outcome(start(None))
+
+    async def _begin_stream(self, start: "Starter") -> T:
         stream = _stream(start, drafts=False)
         stream.start()
         return stream  # type: ignore[return-value]

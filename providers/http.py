@@ -3,7 +3,7 @@
 import asyncio
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -116,10 +116,11 @@ class HttpProvider(ABC):
         """If the server refused something that we added unasked, stop sending it and say so."""
         return False
 
-    async def complete(self, request: Request, listener: Listener | None) -> Reply:
+    def complete(self, request: Request, listener: Listener | None) -> Coroutine[Any, Any, Reply]:
         output = request.output or self._default_output
-        if output is None:
-            return await self._send(request, listener)
+        return self._send(request, listener) if output is None else self._send_for(output, request, listener)
+
+    async def _send_for(self, output: Schema, request: Request, listener: Listener | None) -> Reply:
         if output not in self._refused_schemas:
             try:
                 return await self._send(replace(request, output=output), listener)
@@ -146,12 +147,12 @@ class HttpProvider(ABC):
         return await self._send(request, listener)
 
     async def _post(self, body: dict[str, Any], listener: Listener | None) -> Reply:
-        assembler = self.assembler(self.origin)
         endpoint = self._endpoint if listener is None else self._stream_endpoint
         try:
             with await endpoint.post(to_json(body)) as response:
                 if response.status >= 300:
                     raise ErrorInReply(_json_or_text(await response.content.read()))
+                assembler = self.assembler(self.origin)
                 if listener is None:
                     self._read_whole(await response.content.read(), assembler)
                 else:

@@ -67,6 +67,7 @@ class Endpoint:
                 transport.max_size = READ_SIZE  # type: ignore[attr-defined]  # the default costs an mmap a read
             protocol.set_response_params(read_until_eof=True, read_timeout=self.timeout, read_bufsize=READ_SIZE)
             transport.write(b"%b%d\r\n\r\n%b" % (self._head, len(body), body))
+            del body  # the wait for a model is long, and a thousand runs may be in it
             protocol.start_timeout()
             head, content = await protocol.read()
             while head.code < 200:

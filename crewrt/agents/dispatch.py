@@ -238,7 +238,7 @@ class ToolUse(Effect[ToolOutcome]):
         self._emit(events.ToolUsageErrorEvent, error=error)
 
     def _emit(self, cls: "type[events.BaseEvent]", **fields: Any) -> None:
-        self.emit(cls, tool_name=self.label, tool_args=self.arguments, call_id=self.call.id, **fields)
+        self.emit(cls, tool_name=self.label, tool_args=dict(self.arguments), call_id=self.call.id, **fields)
 
 
 def _outcome_of(result: Any) -> ToolOutcome:

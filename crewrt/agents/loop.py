@@ -1,7 +1,7 @@
 """The one agent loop. It serves plain, streamed and resumed runs, alone, for a task or for a coworker."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pydantic import BaseModel
@@ -85,11 +85,12 @@ class AgentRun(Step[AgentOutput]):
             is_guarded = agent.guardrail_chain or self.entry.guardrail_chain or self.brief.guardrails
             self.withheld = self._holds_text = bool(is_guarded)
 
-    async def execute(self) -> AgentOutput:
+    def execute(self) -> Coroutine[Any, Any, AgentOutput]:
         work = self._take_turn if "session" in self.brief.options else self._work_until_accepted
         limit = self.entry.max_execution_time
-        if limit is None:
-            return await work()
+        return work() if limit is None else self._within(limit, work)
+
+    async def _within(self, limit: float, work: Callable[[], Awaitable[AgentOutput]]) -> AgentOutput:
         try:
             async with asyncio.timeout(limit) as self._deadline:
                 return await work()

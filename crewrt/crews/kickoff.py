@@ -1,6 +1,7 @@
 """The step that takes a crew through its tasks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from crewrt import events
@@ -37,9 +38,10 @@ class CrewRun(Step[CrewOutput]):
         self.cast = Cast(self.crew, None, None, self.crew.event_names, self.cast.options)
         self.verbose, self.budget = self.crew.verbose, self.crew.budget
 
-    async def execute(self) -> CrewOutput:
-        if "session" not in self.options:
-            return await self._work_through()
+    def execute(self) -> Coroutine[Any, Any, CrewOutput]:
+        return self._take_turn() if "session" in self.options else self._work_through()
+
+    async def _take_turn(self) -> CrewOutput:
         from crewrt.agents.turns import turn_in
 
         async with turn_in(self, self.options["session"]) as turn:
@@ -71,7 +73,15 @@ class CrewRun(Step[CrewOutput]):
         outputs: list[TaskOutput] = []
         try:
             while len(outputs) < len(crew.tasks):
-                outputs += await self._perform_next(outputs)
+                index = len(outputs)
+                if crew.tasks[index].async_execution:
+                    outputs += await self._perform_async_stretch(outputs)
+                else:
+                    step = self._step_for(index, outputs)
+                    is_skipped = isinstance(step.task, ConditionalTask) and not await self._holds(
+                        step.task, index, outputs[-1]
+                    )
+                    outputs.append(step.skip() if is_skipped else await step.perform(self, f"task:{index}"))
         except CrewrtError as error:
             error.tasks_output = [output for output in self.task_outputs.values() if output]
             raise
@@ -80,24 +90,20 @@ class CrewRun(Step[CrewOutput]):
             result = await self._finish_with(callback, index, result)
         return result
 
-    async def _perform_next(self, earlier: list[TaskOutput]) -> list[TaskOutput]:
-        """One task, or a stretch of async ones together."""
-        tasks, first = self.crew.tasks, len(earlier)
-        end = first + 1
-        while tasks[first].async_execution and end < len(tasks) and tasks[end].async_execution:
-            end += 1
-        steps = {
-            f"task:{n}": TaskRun(self, tasks[n], n, self._context_for(tasks[n], earlier)) for n in range(first, end)
-        }
-        if isinstance(task := tasks[first], ConditionalTask):
+    async def _perform_async_stretch(self, earlier: list[TaskOutput]) -> list[TaskOutput]:
+        tasks = self.crew.tasks
+        stretch = takewhile(lambda index: tasks[index].async_execution, range(len(earlier), len(tasks)))
+        return await perform_together(self, {f"task:{index}": self._step_for(index, earlier) for index in stretch})
 
-            async def holds() -> bool:
-                return bool(await call_user(task.condition, earlier[-1]))
+    def _step_for(self, index: int, earlier: list[TaskOutput]) -> TaskRun:
+        task = self.crew.tasks[index]
+        return TaskRun(self, task, index, self._context_for(task, earlier))
 
-            if not await recorded(self, f"condition:{first}", holds, earlier[-1].raw):
-                skipped = self.task_outputs[task] = steps[f"task:{first}"].skipped()
-                return [skipped]
-        return await perform_together(self, steps)
+    async def _holds(self, task: ConditionalTask, index: int, previous: TaskOutput) -> bool:
+        async def check() -> bool:
+            return bool(await call_user(task.condition, previous))
+
+        return bool(await recorded(self, f"condition:{index}", check, previous.raw))
 
     def _context_for(self, task: Task, earlier: list[TaskOutput]) -> str:
         is_chosen = "context" in task.model_fields_set
@@ -160,7 +166,7 @@ class CrewRun(Step[CrewOutput]):
         )
 
     def emit_started(self) -> None:
-        self.emit(events.CrewKickoffStartedEvent, crew_name=self.label, inputs=self.inputs)
+        self.emit(events.CrewKickoffStartedEvent, crew_name=self.label, inputs=self.inputs and dict(self.inputs))
 
     def emit_completed(self, result: CrewOutput) -> None:
         tokens = total_usage(self.charges).total_tokens

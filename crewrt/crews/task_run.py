@@ -62,8 +62,10 @@ class TaskRun(Step[TaskOutput]):
             await self._log("completed", output=output.raw)
         return output
 
-    def skipped(self) -> TaskOutput:
-        return self._output(stop_reason="skipped", run_id=self.kickoff.run.run_id)
+    def skip(self) -> TaskOutput:
+        output = self._output(stop_reason="skipped", run_id=self.kickoff.run.run_id)
+        self.kickoff.task_outputs[self.task] = output
+        return output
 
     def _brief(self) -> Brief:
         task, kickoff = self.task, self.kickoff

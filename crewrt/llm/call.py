@@ -280,13 +280,13 @@ class ModelCall(Step[Reply]):
 
     def emit_started(self) -> None:
         offered = () if self.tool_choice == "none" else self.tools
-        self._emit(events.LLMCallStartedEvent, messages=self.messages, tools=[tool.name for tool in offered])
+        self._emit(events.LLMCallStartedEvent, messages=self.messages[:], tools=[tool.name for tool in offered])
 
     def emit_completed(self, result: Reply) -> None:
         self._emit(
             events.LLMCallCompletedEvent,
             response=result.text,
-            tool_calls=result.tool_calls,
+            tool_calls=result.tool_calls[:],
             usage=self.charges[-1][1],
             finish_reason=result.finish_reason,
         )

@@ -119,5 +119,5 @@ async def record_answers(journal: Journal, answers: Mapping[str, Any]) -> None:
             raise RunConflictError(f"Request {request_id!r} has been answered already. Resume without that answer.")
     for record in records:
         journal.add(record)
-        journal.newly_answered.add(record["path"])
+        journal.newly_answered[record["path"]] = None
     await journal.commit()

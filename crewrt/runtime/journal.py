@@ -53,13 +53,13 @@ class Journal:
         self.attempts: dict[str, int] = {}
         """How many times each step with side effects has begun."""
         self.tool_uses: dict[str, int] = {}
-        self.inherited: set[str] = set()
+        self.inherited: dict[str, None] = {}
         """The steps that came with a fork. They run again, not fail, when their input has changed."""
         self.changed = self.is_resumed = False
         self.in_use = False
         self.answered: dict[str, tuple[Any, Any]] = {}
         """Each request that has its answer, with that answer, by id."""
-        self.newly_answered: set[str] = set()
+        self.newly_answered: dict[str, None] = {}
         self._unsaved: list[bytes] = []
         self._failure: CheckpointError | None = None
         self._siblings: dict[tuple[str, str, str | None], list[str]] = {}
@@ -90,13 +90,13 @@ class Journal:
         if op == "forget":
             self._forget(path)
         elif op == "fork":
-            self.inherited = set(self.latest)
+            self.inherited = dict.fromkeys(self.latest)
         else:
             if op == "done" and record["kind"] == "question":
                 self.answered[record["value"]["id"]] = self.latest[path]["value"], record["value"]
             self.latest[path] = record
             if self.inherited:
-                self.inherited.discard(path)
+                self.inherited.pop(path, None)
             if op == "start" and record.get("value"):
                 self._count_attempt(path, record)
 
@@ -108,7 +108,7 @@ class Journal:
     def _forget(self, top: str) -> None:
         for path in [path for path in self.latest if is_within(path, top)]:
             record = self.latest.pop(path)
-            self.inherited.discard(path)
+            self.inherited.pop(path, None)
             if self.attempts.pop(path, 0) and record["kind"] == "tool":
                 self.tool_uses[record["label"]] -= 1
 

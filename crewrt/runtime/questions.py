@@ -77,7 +77,7 @@ class Question(Step[dict[str, Any]]):
             self.request = HumanRequest(**journal.answered[answer["id"]][0])
             self.emit_started()
             self.emit_completed(answer)
-        journal.newly_answered.discard(self.path)
+        journal.newly_answered.pop(self.path, None)
         return as_stored(answer, "An answer")  # type: ignore[no-any-return]
 
     def _must_commit(self) -> bool:

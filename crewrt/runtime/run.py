@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from crewrt import events
@@ -56,6 +57,7 @@ class Run:
 
     async def _drive(self, opening: Opening[T]) -> T:
         self.journal, step = await opening()
+        del opening
         root = Scope.root(self)
         if standard_logger.isEnabledFor(logging.INFO):
             from crewrt.runtime.progress import EventLog
@@ -169,7 +171,7 @@ async def wait_for(job: Job) -> None:
     task, cancelled = job.task, None
     while not task.done():
         ended = task.get_loop().create_future()
-        task.add_done_callback(lambda _, ended=ended: ended.done() or ended.set_result(None))  # type: ignore[misc]
+        task.add_done_callback(partial(_wake, ended))
         try:
             await ended
         except asyncio.CancelledError as error:
@@ -179,6 +181,11 @@ async def wait_for(job: Job) -> None:
         task.exception()  # marks it as seen
     if cancelled is not None:
         raise cancelled
+
+
+def _wake(waiter: "asyncio.Future[None]", _: object) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
 
 
 async def outcome(job: Job) -> Any:

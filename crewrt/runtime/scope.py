@@ -42,10 +42,9 @@ class Pieces:
         return events.LLMStreamChunkEvent if self.kind == "text" else events.LLMThinkingChunkEvent
 
     def as_events(self) -> "list[events.BaseEvent]":
-        cls, call_id, place = self.event_class(), self.scope.call_id, self.scope.place()
-        return [
-            cls(chunk=text, call_id=call_id, seq=seq, **place) for seq, text in enumerate(self.texts, self.first_seq)
-        ]
+        cls, place = self.event_class(), {**self.scope.place(), "call_id": self.scope.call_id}
+        build = events.build_event
+        return [build(cls, place, {"chunk": text}, seq) for seq, text in enumerate(self.texts, self.first_seq)]
 
 
 class Observer(Protocol):
@@ -158,7 +157,7 @@ class Scope:
         run.seq += 1
         receivers = run.audience.receivers(cls)
         if receivers or self.observers:
-            self._deliver(receivers, self.source, cls(**fields, **self.place(), seq=run.seq))
+            self._deliver(receivers, self.source, events.build_event(cls, self.place(), fields, run.seq))
 
     def adopt(self, source: object, event: "events.BaseEvent") -> None:
         """Emit a user's own event as one of this step's, from any thread."""
