@@ -1,5 +1,6 @@
 import asyncio
 import os
+import signal
 
 import pytest
 
@@ -7,6 +8,9 @@ from crewrt import CheckpointConfig, JsonProvider, SqliteProvider, event_bus
 from crewrt.events import BaseEvent
 from crewrt.hooks import clear_all_global_hooks
 from tests.model_server import ModelServer
+
+# A shell starts background jobs with Ctrl-C ignored, which the processes that tests start would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

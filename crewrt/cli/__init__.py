@@ -11,6 +11,7 @@ from crewrt.cli.new import new
 from crewrt.cli.plot import plot
 from crewrt.cli.run import run
 from crewrt.cli.runs import runs
+from crewrt.cli.simulate import simulate
 from crewrt.console import printable
 from crewrt.errors import CrewrtError
 
@@ -25,7 +26,7 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[chat, demo, digest, new, plot, run, runs],
+    commands=[chat, demo, digest, new, plot, run, runs, simulate],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="crewrt")

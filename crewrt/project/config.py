@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from crewrt.definition import Definition, did_you_mean
-from crewrt.project.files import QUOTE_IT, TEXT_KEYS, Document
+from crewrt.project.files import TEXT_KEYS, Document
 from crewrt.project.members import PlacedError, building
 from crewrt.project.references import KINDS, check_reference, in_turn, resolve
+from crewrt.yaml_files import QUOTE_IT
 
 
 class MissingEntryError(PlacedError, KeyError):

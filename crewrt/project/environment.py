@@ -7,7 +7,7 @@ from pathlib import Path
 from dotenv import load_dotenv
 
 from crewrt.errors import ConfigurationError
-from crewrt.project.files import read_text
+from crewrt.yaml_files import read_text
 
 
 def load_env(folder: Path = Path()) -> None:

@@ -12,7 +12,7 @@ from crewrt import events
 from crewrt.runtime.run import Job, outcome, wait_for
 from crewrt.runtime.scope import Pieces
 from crewrt.runtime.step import Step
-from crewrt.usage import UsageMetrics, total_usage
+from crewrt.usage import Charge, UsageMetrics, total_usage
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -109,7 +109,12 @@ class RunStream(Generic[T]):
     @property
     def token_usage(self) -> UsageMetrics:
         """What has been used so far."""
-        return total_usage(getattr(self._buffer.step, "charges", ()))
+        return total_usage(self.charges)
+
+    @property
+    def charges(self) -> Sequence[Charge]:
+        """Each request's model and usage."""
+        return getattr(self._buffer.step, "charges", ())
 
     def get_full_text(self) -> str:
         """The answer text so far, less what a reset withdrew."""

@@ -1,7 +1,5 @@
-"""Models for tests: one that follows a script, and one that replays a saved run."""
+"""Models for tests, and a simulator that plays a user against an agent. __init__.pyi lists the names."""
 
-from crewrt.llm.messages import Reply, ToolCall
-from crewrt.testing.replay import ReplayLLM
-from crewrt.testing.scripted import ScriptedLLM
+from crewrt.lazy import export_lazily
 
-__all__ = ["ReplayLLM", "Reply", "ScriptedLLM", "ToolCall"]
+__getattr__, __dir__, __all__ = export_lazily(__name__, __file__)

@@ -66,7 +66,6 @@ def test_an_embedder_that_cannot_work_is_refused_at_once(given, message):
         Memory(embedder=given)
 
 
-@pytest.mark.filterwarnings("ignore::EncodingWarning:huggingface_hub")
 async def test_minilm_finds_what_shares_no_word_with_the_question():
     pytest.importorskip("tokenizers")
     lexical, hybrid = Memory(), Memory(embedder="local")

@@ -1,0 +1,109 @@
+"""`AgentSimulator`: run scenarios against an agent, once or many times."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from crewrt.agents.agent import Agent
+from crewrt.agents.fields import ModelChoice
+from crewrt.agents.handoffs import team_of
+from crewrt.agents.signatures import legal_name
+from crewrt.agents.tools import is_toolset, tools_by_name
+from crewrt.batch import run_batch
+from crewrt.definition import Definition, did_you_mean
+from crewrt.errors import BatchError, ConfigurationError
+from crewrt.runtime.blocking import block_on
+from crewrt.testing.results import ScenarioReport, SimulationReport, SimulationResult
+from crewrt.testing.scenario import SimulationScenario
+from crewrt.testing.simulation import Simulation
+
+
+class AgentSimulator(Definition):
+    """One simulator runs any number of simulations at once, each with a session of its own."""
+
+    agent: Any
+    """An agent, with its handoffs; or a crew, which gets each line as its input `message`."""
+    llm: ModelChoice = None
+    """Plays the persona. By default it is the agent's own model."""
+    judge_llm: ModelChoice = None
+    """By default it is `llm`."""
+    instructions: str = ""
+    """Extra instructions for the persona and the judge."""
+    max_exchanges: int = Field(default=10, ge=1)
+    timeout: float | None = Field(default=None, gt=0)
+    """Seconds for one simulation."""
+
+    def __init__(self, agent: Any = None, **settings: Any) -> None:
+        super().__init__(agent=agent, **settings)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if "session" not in getattr(self.agent, "accepted_options", ()):
+            raise ConfigurationError("A simulation needs an agent or a crew to talk to, as in AgentSimulator(agent).")
+        return self
+
+    async def run(
+        self,
+        scenario: SimulationScenario,
+        *,
+        max_exchanges: int | None = None,
+        on_message: Callable[..., Any] | None = None,
+    ) -> SimulationResult:
+        """`on_message` gets each `SimulationMessage` as it is said."""
+        most = max_exchanges if max_exchanges is not None else scenario.max_exchanges or self.max_exchanges
+        self._check_scenario(scenario, most)
+        return await Simulation(self, scenario, on_message).play(most)
+
+    def run_sync(self, scenario: SimulationScenario, **options: Any) -> SimulationResult:
+        return block_on(lambda: self.run(scenario, **options), "run")
+
+    async def run_all(
+        self,
+        scenarios: Iterable[SimulationScenario],
+        *,
+        repeat: int = 1,
+        min_pass_rate: float = 1.0,
+        max_concurrency: int = 8,
+    ) -> SimulationReport:
+        """Run each scenario `repeat` times. It counts as passed if `min_pass_rate` of its runs did."""
+        chosen, began = list(scenarios), time.monotonic()
+        if not (chosen and repeat >= 1 and 0 < min_pass_rate <= 1):
+            raise ConfigurationError("run_all needs a scenario, a repeat of 1 or more, and a min_pass_rate in (0, 1].")
+        for scenario in chosen:  # before any model is paid for
+            self._check_scenario(scenario, scenario.max_exchanges or self.max_exchanges)
+        try:
+            results = await run_batch(
+                lambda index: self.run(chosen[index // repeat]),
+                len(chosen) * repeat,
+                max_concurrency=max_concurrency,
+                return_exceptions=False,
+            )
+        except BatchError as error:
+            raise error.__cause__ or error from None
+        reports = [
+            ScenarioReport(scenario, results[index * repeat : (index + 1) * repeat], min_pass_rate)
+            for index, scenario in enumerate(chosen)
+        ]
+        return SimulationReport(reports, time.monotonic() - began)
+
+    def _check_scenario(self, scenario: SimulationScenario, most: int) -> None:
+        if most <= len(scenario.follow_ups):
+            raise ConfigurationError(
+                f"Scenario {scenario.title!r} needs {len(scenario.follow_ups) + 1} exchanges. Raise max_exchanges."
+            )
+        if scenario.tools_not_called and (known := self._tool_names()) is not None:
+            for name in scenario.tools_not_called:
+                # A misspelt name would always pass.
+                if legal_name(name) not in known and (hint := did_you_mean(name, known)):
+                    raise ConfigurationError(f"Scenario {scenario.title!r}: the agent has no tool {name!r}.{hint}")
+
+    def _tool_names(self) -> list[str] | None:
+        """None if some are known only in a run."""
+        tasks = getattr(self.agent, "tasks", ())
+        entries = [self.agent, *getattr(self.agent, "agents", ()), *(task.agent for task in tasks)]
+        agents = [agent for entry in entries if isinstance(entry, Agent) for agent in team_of(entry)]
+        holders = [*agents, *tasks, *(state for agent in agents for state in agent.states)]
+        tools = [tool for holder in holders for tool in (*holder.tools, *getattr(holder, "mcps", ()))]
+        return None if any(map(is_toolset, tools)) else [name for tool in tools for name in tools_by_name([tool])]
