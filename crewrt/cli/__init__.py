@@ -9,6 +9,7 @@ from crewrt.cli.demo import demo
 from crewrt.cli.digest import digest
 from crewrt.cli.new import new
 from crewrt.cli.plot import plot
+from crewrt.cli.rules import rules
 from crewrt.cli.run import run
 from crewrt.cli.runs import runs
 from crewrt.cli.simulate import simulate
@@ -26,7 +27,7 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[chat, demo, digest, new, plot, run, runs, simulate],
+    commands=[chat, demo, digest, new, plot, rules, run, runs, simulate],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="crewrt")

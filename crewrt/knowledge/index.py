@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from sqlite3 import Connection
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -47,6 +47,18 @@ class Index:
         """Replace a document, whole or not at all. Nothing is done if it has this digest already."""
         return self.write(lambda db: store.put(db, scope, key, digest, entries))
 
+    def update(
+        self, scope: str, documents: Mapping[str, tuple[Iterable[Entry], str]], removed: Sequence[str] = ()
+    ) -> Write[None]:
+        """Put many documents, each given as its entries and digest, and remove others, in one transaction."""
+
+        def change(db: Connection) -> None:
+            store.remove(db, scope, removed)
+            for key, (entries, digest) in documents.items():
+                store.put(db, scope, key, digest, entries)
+
+        return self.write(change)
+
     def remove(self, scope: str, keys: Sequence[str]) -> Write[int]:
         return self.write(lambda db: store.remove(db, scope, keys))
 
@@ -56,6 +68,10 @@ class Index:
 
     async def digests(self, scope: str) -> dict[str, str]:
         return await self._read(lambda db: store.digests(db, scope))
+
+    async def entries(self, scope: str) -> list[Hit]:
+        """All of a scope's entries, in the order of their keys."""
+        return await self._read(lambda db: store.entries(db, scope))
 
     async def search(self, scope: str, question: str, *, limit: int = 5, tags: Sequence[str] = ()) -> list[Hit]:
         """The best entries of those that have all the tags."""

@@ -35,6 +35,11 @@ def digests(db: Connection, scope: str) -> dict[str, str]:
     return dict(db.execute("SELECT key, digest FROM documents WHERE scope = ?", (scope_id(db, scope),)))
 
 
+def entries(db: Connection, scope: str) -> list[Hit]:
+    rows = db.execute("SELECT key, text, data FROM entries WHERE scope = ? ORDER BY key, id", (scope_id(db, scope),))
+    return [Hit(key, text, json.loads(data), 1.0) for key, text, data in rows]
+
+
 def put(db: Connection, scope: str, key: str, digest: str, entries: Iterable[Entry]) -> None:
     """Replace a document's entries, unless it has this digest already."""
     number = scope_id(db, scope) or db.execute("INSERT INTO scopes (name) VALUES (?)", (scope,)).lastrowid

@@ -1,0 +1,161 @@
+"""Read and write a rule's file: YAML front matter, then Markdown."""
+
+import io
+import json
+import re
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+import yaml
+from pydantic import BaseModel
+from yaml.constructor import SafeConstructor
+from yaml.representer import SafeRepresenter
+
+from crewrt.rules.errors import RuleFormatError
+
+Metadata = Mapping[str, Any] | BaseModel
+Pairs = dict[str, tuple[yaml.Node, yaml.Node]]
+
+LONGEST_FRONT_MATTER = 20_000
+_TEXTS, _LISTS = ("title", "role"), ("slugs", "tags")
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_OPENING = re.compile(r"\s*---[ \t]*\n")
+_CLOSING = re.compile(r"^(---|\.\.\.)[ \t]*$\n?", re.MULTILINE)
+
+
+def as_text(path: str, data: bytes) -> str:
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:
+        raise RuleFormatError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return text
+
+
+def as_bytes(path: str, text: str) -> bytes:
+    if not isinstance(text, str):
+        raise RuleFormatError(f"The content of {path} must be text, and not {type(text).__name__}.")
+    return text.encode(errors="surrogatepass")  # which reading it back refuses, with a message
+
+
+def read_rule(path: str, data: bytes) -> dict[str, Any]:
+    """The fields of a `Rule` that its file gives, as JSON."""
+    metadata, content = read_parts(path, data)
+    heading = None if metadata.get("title") else re.search(r"^# +(\S.*)", content, re.MULTILINE)
+    return {
+        "title": metadata.pop("title", "") or (heading[1].strip() if heading else PurePosixPath(path).stem),
+        "slugs": metadata.pop("slugs", []),
+        "tags": metadata.pop("tags", []),
+        "role": metadata.pop("role", "") or "rule",
+        "extra": metadata,
+        "content": content,
+    }
+
+
+def read_parts(path: str, data: bytes) -> tuple[dict[str, Any], str]:
+    """The metadata that the file states, and its content."""
+    front, content = _split(path, as_text(path, data))
+    return {key: _value(path, key, node) for key, (_, node) in _pairs(path, front).items()}, content
+
+
+def write_rule(path: str, previous: bytes, metadata: Metadata | None, content: str | None) -> bytes:
+    """The file with these changes. A key that is not given stays as it is written, and one given as None goes."""
+    front, old_content = _split(path, as_text(path, previous))
+    if given := _given(path, metadata):
+        pairs: dict[str, Any] = _pairs(path, front)
+        for key, value in given.items():
+            pairs[key] = None if value is None else (_node(path, key), _node(path, value))
+        mapping = yaml.MappingNode("tag:yaml.org,2002:map", [pair for pair in pairs.values() if pair])
+        front = yaml.serialize(mapping, allow_unicode=True, width=10_000)
+    data = as_bytes(path, f"---\n{front}---\n") + as_bytes(path, old_content if content is None else content)
+    read_parts(path, data)
+    return as_text(path, data).encode()
+
+
+def _split(path: str, text: str) -> tuple[str, str]:
+    if not (opening := _OPENING.match(text)):
+        return "", text
+    if not (closing := _CLOSING.search(text, opening.end())):
+        raise RuleFormatError(f"The front matter of {path} never ends. Add a line of --- after it.")
+    return text[opening.end() : closing.start()], text[closing.end() :]
+
+
+def _pairs(path: str, front: str) -> Pairs:
+    if len(front) > LONGEST_FRONT_MATTER:
+        raise RuleFormatError(f"The front matter of {path} is over {LONGEST_FRONT_MATTER} characters. Shorten it.")
+    try:
+        # A few nested aliases can stand for gigabytes.
+        if "*" in front and any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(front, _LOADER)):
+            raise RuleFormatError(f"The front matter of {path} has a YAML alias (*name). Write out or quote the value.")
+        root = yaml.compose(front, _LOADER)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        raise RuleFormatError(
+            f"The front matter of {path} is not valid YAML{f' at line {mark.line + 2}' if mark else ''}: "
+            f"{getattr(error, 'problem', error)}. Indent with spaces, and quote values that hold ': '."
+        ) from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode) or not all(isinstance(key, yaml.ScalarNode) for key, _ in root.value):
+        raise RuleFormatError(f"The front matter of {path} must be lines of 'key: value'.")
+    pairs: Pairs = {}
+    for key, value in root.value:
+        if (name := _canonical(key.value)) in pairs:
+            raise RuleFormatError(f"The front matter of {path} has {name!r} twice. Keep one.")
+        pairs[name] = key, value
+    return pairs
+
+
+def _canonical(key: str) -> str:
+    folded = key.strip().lower()
+    return folded if folded in _TEXTS + _LISTS else key
+
+
+def _value(path: str, key: str, node: yaml.Node) -> Any:
+    if key in _TEXTS:
+        return _as_written(path, key, node)
+    if key in _LISTS:
+        if isinstance(node, yaml.SequenceNode):
+            items = [_as_written(path, key, item) for item in node.value]
+        else:
+            items = _as_written(path, key, node).split(",")
+        return [item.strip() for item in items if item.strip()]
+    try:
+        return json.loads(json.dumps(SafeConstructor().construct_document(node), default=str, skipkeys=True))
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
+        cause = getattr(error, "problem", error)
+        raise RuleFormatError(f"The value of {key!r} in {path} can't be read: {cause}. Quote it.") from None
+
+
+def _as_written(path: str, key: str, node: yaml.Node) -> str:
+    """YAML would make a number of the title 1.10, and False of the tag `no`."""
+    if not isinstance(node, yaml.ScalarNode):
+        wanted = "text" if key in _TEXTS else "a list of texts"
+        raise RuleFormatError(f"The {key} of {path} must be {wanted}. Quote values that hold brackets or ': '.")
+    return "" if node.tag.endswith(":null") else str(node.value)
+
+
+def _given(path: str, metadata: Metadata | None) -> dict[str, Any]:
+    if isinstance(metadata, BaseModel):
+        metadata = metadata.model_dump(mode="json", exclude_unset=True)
+    if not isinstance(metadata, Mapping | None):
+        raise RuleFormatError(f"The metadata of {path} must be a dict, as in {{'title': 'Budget'}}. Text is content=.")
+    return {_canonical(str(key)): value for key, value in (metadata or {}).items()}
+
+
+class _Representer(SafeRepresenter):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')  # one line, with escapes
+
+
+def _node(path: str, value: Any) -> yaml.Node:
+    try:
+        plain = sorted(value) if isinstance(value, set | frozenset) else value
+        return _Representer(sort_keys=False).represent_data(plain)
+    except yaml.YAMLError:
+        raise RuleFormatError(f"The metadata of {path} holds {value!r}. Use text, numbers, dates and lists.") from None
