@@ -96,7 +96,9 @@ class Survey:
                 forks = {(await self.repository.git.text("merge-base", main, tip)).strip()}
             if forks:
                 bases[tip] = forks.pop()
-        changes = await self.repository.differences(bases)
+        # A branch's changes stay the same when main moves.
+        changes = {b.tip: b.changes for b in self._known[1].values() if b and bases.get(b.tip) == b.base}
+        changes |= await self.repository.differences({tip: base for tip, base in bases.items() if tip not in changes})
         return {
             (name, tip): _branch(name, tip, bases[tip], changes[tip], commits) if tip in bases else None
             for name, tip in tips.items()

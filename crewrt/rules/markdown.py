@@ -28,9 +28,9 @@ def as_text(path: str, data: bytes) -> str:
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise RuleFormatError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        raise RuleFormatError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise RuleFormatError(f"{path} has NUL characters, so it is damaged or not UTF-8 text. Save it as UTF-8.")
     return text
 
 

@@ -246,3 +246,16 @@ async def test_a_name_taken_since_is_a_conflict(wf, repo):
     await wf.rename_rule("notes/c.md", "c.md")
     await wf.merge(request)
     assert git(repo, "ls-files").split() == ["a.md", "b.md", "c.md", "notes"]
+
+
+async def test_a_conflict_can_be_resolved_with_git_in_a_clone(wf, repo, approved, tmp_path):
+    commit(repo, {"a.md": "Theirs"})
+    git(tmp_path, "clone", "repo", "copy")
+    git(copy := tmp_path / "copy", "fetch", "origin", "refs/heads/rules/*:refs/heads/rules/*")
+    git(copy, "switch", approved.branch)
+    git(copy, "merge", "-X", "ours", "main")
+    git(copy, "push", "--all")
+
+    await wf.merge(await wf.approve(approved, "ana"))
+
+    assert "Ours." in git(repo, "show", "main:a.md")

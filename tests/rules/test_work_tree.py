@@ -118,3 +118,11 @@ async def test_the_users_settings_hooks_and_variables_change_nothing(wf, repo, t
     assert (repo / "règles/été.md").read_bytes().endswith(b"Two\r\n")
     assert not (tmp_path / "hook-ran").exists()
     assert not (tmp_path / "nowhere").exists()
+
+
+async def test_a_sparse_checkout_stays_clean(wf, repo, request_):
+    git(repo, "sparse-checkout", "set", "--no-cone", "/b.md")
+
+    await wf.merge(request_)
+
+    assert git(repo, "status", "--porcelain") == ""
