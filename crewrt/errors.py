@@ -22,6 +22,10 @@ class ConfigurationError(CrewrtError, ValueError):
 class MissingInputError(ConfigurationError):
     """A `{placeholder}` has no value among the inputs."""
 
+    def __init__(self, message: str, *, names: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.names = list(names)
+
 
 class LLMError(CrewrtError):
     """A model call failed."""

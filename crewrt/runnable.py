@@ -11,12 +11,12 @@ from crewrt.files import file_refs, gather_files
 from crewrt.runtime.blocking import block_on, refuse_to_block
 from crewrt.runtime.journal import Journal, as_stored, describe_value, fingerprint_of
 from crewrt.runtime.run import Guest, Job, Run, new_run_id, outcome
-from crewrt.runtime.scope import current_scope
+from crewrt.runtime.scope import Reader, current_scope
 from crewrt.runtime.step import Step
 
 if TYPE_CHECKING:
     from crewrt.batch import BatchOutput
-    from crewrt.runtime.stream import Buffer, RunStream
+    from crewrt.runtime.stream import RunStream
 
 T = TypeVar("T")
 Answers = Mapping[str, Any]
@@ -38,6 +38,7 @@ class LiveOptions(TypedDict, total=False):
 class SharedOptions(LiveOptions, total=False):
     input_files: Mapping[str, Any] | None
     run_id: str | None
+    metadata: Mapping[str, Any] | None
 
 
 class KickoffOptions(SharedOptions, total=False):
@@ -73,7 +74,7 @@ class Runnable(Generic[T]):
     """The option that kickoff takes by position."""
     accepted_options: ClassVar[frozenset[str]] = frozenset(
         {"inputs", "input_files", "run_id", "context", "budget", "confirmation_handler", "human_input_provider"}
-    ) | {"memory_scope"}
+    ) | {"memory_scope", "metadata"}
 
     if TYPE_CHECKING:
         checkpoint: Any
@@ -86,19 +87,19 @@ class Runnable(Generic[T]):
 
     async def kickoff(self, first: Any = None, /, **options: Unpack[KickoffOptions]) -> T:
         """Run to the end and return the output. A crew takes `inputs` first, and an agent text or `messages`."""
-        return await self._finish(self._starter(first, options))
+        return await self._finish(self.starter(first, options))
 
     kickoff_async = akickoff = kickoff
 
     def kickoff_sync(self, first: Any = None, /, **options: Unpack[KickoffOptions]) -> T:
         """`kickoff` for code that is not async."""
-        return self._finish_sync(self._starter(first, options), "kickoff")
+        return self._finish_sync(self.starter(first, options), "kickoff")
 
     def stream(
         self, first: Any = None, /, *, drafts: bool = False, **options: Unpack[KickoffOptions]
     ) -> "RunStream[T]":
         """Use as `async with x.stream(...) as run`. With `drafts`, text flows before the hooks have passed it."""
-        return _stream(self._starter(first, options), drafts)
+        return _stream(self.starter(first, options), drafts)
 
     async def kickoff_for_each(
         self,
@@ -120,7 +121,7 @@ class Runnable(Generic[T]):
         shared = {**options, "input_files": file_refs(options.get("input_files")) or None}
 
         async def run_one(index: int) -> T:
-            start = self._for_one_run()._starter(items[index], {**shared, "run_id": batch_id and f"{batch_id}-{index}"})
+            start = self.for_one_run().starter(items[index], {**shared, "run_id": batch_id and f"{batch_id}-{index}"})
             return await outcome(start(None))  # type: ignore[no-any-return]
 
         return await run_batch(
@@ -141,7 +142,7 @@ class Runnable(Generic[T]):
         **options: Unpack[LiveOptions],
     ) -> T:
         """Continue a paused, failed or killed run. `takeover` takes it even from a process that is alive."""
-        return await self._finish(self._resumer(run, answers, takeover, options))
+        return await self._finish(self.resumer(run, answers, takeover, options))
 
     def resume_sync(
         self,
@@ -151,7 +152,7 @@ class Runnable(Generic[T]):
         takeover: bool = False,
         **options: Unpack[LiveOptions],
     ) -> T:
-        return self._finish_sync(self._resumer(run, answers, takeover, options), "resume")
+        return self._finish_sync(self.resumer(run, answers, takeover, options), "resume")
 
     def resume_stream(
         self,
@@ -163,7 +164,7 @@ class Runnable(Generic[T]):
         **options: Unpack[LiveOptions],
     ) -> "RunStream[T]":
         """`resume` as a stream, which carries what happens from here on."""
-        return _stream(self._resumer(run, answers, takeover, options), drafts)
+        return _stream(self.resumer(run, answers, takeover, options), drafts)
 
     def _finish(self, start: "Starter") -> Awaitable[T]:
         return self._begin_stream(start) if self.streaming else outcome(start(None))
@@ -181,7 +182,8 @@ class Runnable(Generic[T]):
             return BlockingStream(_stream(start, drafts=False))  # type: ignore[return-value]
         return block_on(lambda: outcome(start(None)), name)  # type: ignore[no-any-return]
 
-    def _starter(self, first: Any, given: Mapping[str, Any]) -> "Starter":
+    def starter(self, first: Any, given: Mapping[str, Any]) -> "Starter":
+        """A function that starts a run and returns its job at once. Every way in is built on this and `resumer`."""
         options = self._checked(given, self.accepted_options)
         if first is not None and options.setdefault(self.first_option, first) is not first:
             raise TypeError(f"kickoff got {self.first_option!r} twice.")
@@ -193,15 +195,15 @@ class Runnable(Generic[T]):
 
         gather_files(options)
 
-        def start(buffer: "Buffer | None") -> Job:
+        def start(reader: Reader | None) -> Job:
             stored = {name: options[name] for name in _STORED if name in options}
             if run_id is None and (host := current_scope()):
-                guest = self._planned(options, buffer)
+                guest = self._planned(options, reader)
                 guest.known_fingerprint = fingerprint_of(self.run_name, describe_value(stored))
                 return Guest(host, guest)
             if config := self.checkpoint:
                 stored = self._store_request(stored)
-            step = self._planned({**options, **(self._load_request(stored) if config else stored)}, buffer)
+            step = self._planned({**options, **(self._load_request(stored) if config else stored)}, reader)
             request = {**stored, "needs": [name for name in _NEEDED_AGAIN if name in options]}
             header = {
                 "run_id": run_id or self._new_run_id(options),
@@ -217,17 +219,17 @@ class Runnable(Generic[T]):
 
         return start
 
-    def _resumer(
+    def resumer(
         self, run: "str | HumanFeedbackPending", answers: Answers | None, takeover: bool, given: Mapping[str, Any]
     ) -> "Starter":
         options = self._checked(given, self.accepted_options & _LIVE)
         run_id, carried = (run.run_id, run.journal) if isinstance(run, HumanFeedbackPending) else (run, None)
 
-        def start(buffer: "Buffer | None") -> Job:
+        def start(reader: Reader | None) -> Job:
             async def opening() -> tuple[Journal, Step[T]]:
                 journal = _reopen(carried) if carried else await self._saved_in().reopen(run_id, takeover=takeover)
                 try:
-                    step = self._planned(self._options_to_resume(journal, options), buffer)
+                    step = self._planned(self._options_to_resume(journal, options), reader)
                     await _record_answers(journal, answers)
                 except BaseException:
                     await journal.close(journal.status)
@@ -247,7 +249,8 @@ class Runnable(Generic[T]):
     def _load_request(self, stored: dict[str, Any]) -> dict[str, Any]:
         return stored
 
-    def _for_one_run(self) -> "Runnable[T]":
+    def for_one_run(self) -> "Runnable[T]":
+        """Itself, unless an instance serves only one run."""
         return self
 
     def _saved_in(self) -> "state.CheckpointConfig":
@@ -274,11 +277,11 @@ class Runnable(Generic[T]):
                 )
         return {**(request if journal.claim is None else self._load_request(request)), **options}
 
-    def _planned(self, options: dict[str, Any], buffer: "Buffer | None") -> Step[T]:
+    def _planned(self, options: dict[str, Any], reader: Reader | None) -> Step[T]:
         step = self.plan_run(options)
         step.options = {name: options[name] for name in options.keys() & _LIVE}
-        if buffer is not None:
-            step.own_reader, buffer.step = buffer, step
+        if reader is not None:
+            step.own_reader, reader.step = reader, step
         return step
 
     def _checked(self, given: Mapping[str, Any], accepted: frozenset[str]) -> dict[str, Any]:
@@ -287,7 +290,7 @@ class Runnable(Generic[T]):
         return {name: value for name, value in given.items() if value is not None}
 
 
-Starter = Callable[["Buffer | None"], Job]
+Starter = Callable[[Reader | None], Job]
 
 
 def _stream(start: Starter, drafts: bool) -> "RunStream[Any]":

@@ -385,6 +385,9 @@ class AgentRun(Step[AgentOutput]):
             collected=self.stage.collected if self.stage else {},
         )
 
+    def keeps_output(self) -> bool:
+        return self.parent is not None and not self.parent.withheld
+
     def emit_started(self) -> None:
         self._emit("Started", tools=list(self.brief.tools or self.agent.tools), task_prompt=self.prompt)
 

@@ -4,11 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializationInfo,
+    SerializeAsAny,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 from pydantic_core import from_json, to_json
 
 from crewrt.errors import ConfigurationError
 from crewrt.pricing import cost_of
+from crewrt.runtime.journal import FOR_OTHERS
 from crewrt.usage import UsageMetrics
 
 StopReason = Literal["answer", "tool_answer", "max_iter", "length", "tool_calls", "skipped"]
@@ -79,6 +88,15 @@ class Output(BaseModel):
     def to_dict(self) -> dict[str, Any]:
         return self.pydantic.model_dump() if self.pydantic is not None else dict(self.json_dict or {})
 
+    @model_serializer(mode="wrap")
+    def _serialize(self, as_usual: SerializerFunctionWrapHandler, info: SerializationInfo):  # type: ignore[no-untyped-def]
+        # With no return type, pydantic keeps the model's own schema.
+        return self.shown() if info.context == FOR_OTHERS else as_usual(self)
+
+    def shown(self) -> dict[str, Any]:
+        """What a client may see of it."""
+        return {"raw": self.raw, "json": self.pydantic or self.json_dict}
+
     def answer(self) -> dict[str, Any]:
         """A copy of the answer as JSON data, to tell whether user code has edited it and to record the edit."""
         return {"raw": self.raw, "structure": from_json(to_json(self.pydantic or self.json_dict))}
@@ -133,3 +151,6 @@ class AgentOutput(WorkOutput):
     """With `states`, where the conversation stands and the data that its states have collected."""
     context: Any = Field(default=None, exclude=True, repr=False)
     """With what tools have added."""
+
+    def shown(self) -> dict[str, Any]:
+        return {**super().shown(), "agent": self.agent_name}

@@ -33,4 +33,6 @@ def check_inputs(templates: Iterable[tuple[str, str]], inputs: Mapping[str, Any]
     if inputs is None:  # CrewAI's only way to write a literal {word}
         warnings.warn(f"kickoff got no inputs, so {needed} will be sent as written. To fill in: {fix}.", stacklevel=2)
         return
-    raise MissingInputError(f"Missing input {needed}: kickoff got only {list(inputs)}. Add it: {fix}.")
+    raise MissingInputError(
+        f"Missing input {needed}: kickoff got only {list(inputs)}. Add it: {fix}.", names=[*missing]
+    )

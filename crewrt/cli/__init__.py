@@ -12,6 +12,7 @@ from crewrt.cli.plot import plot
 from crewrt.cli.rules import rules
 from crewrt.cli.run import run
 from crewrt.cli.runs import runs
+from crewrt.cli.serve import serve
 from crewrt.cli.simulate import simulate
 from crewrt.console import printable
 from crewrt.errors import CrewrtError
@@ -27,7 +28,7 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[chat, demo, digest, new, plot, rules, run, runs, simulate],
+    commands=[chat, demo, digest, new, plot, rules, run, runs, serve, simulate],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="crewrt")

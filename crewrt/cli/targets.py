@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -19,23 +19,37 @@ _MAIN_FILES = ("crew.py", "src/*/crew.py", "src/*/main.py", "flow.py", "*/crew.p
 
 def load_target(target: str, *, model: str | None = None) -> Runnable[Any]:
     """Load a file, module or folder, with an optional `:name` after it. `model` replaces each agent's own."""
-    place, name = _split(target)
-    if model:
-        os.environ["MODEL"] = model  # reaches the agents that a flow makes as it goes
-    _load_env(Path(place))
-    found = _as_runnable(*_load(place, name))
+    found = _as_runnable(*_load(*_prepare(target, model)))
     if model:
         _use_model(found, model)
     return found
+
+
+def load_app(target: str, *, model: str | None, store: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """All that a module has to run, by name; and the functions that it has for a server or worker."""
+    from crewrt.state import CheckpointConfig
+
+    place, name = _prepare(target, model)
+    module, label = _open(place, name)
+    found = {Path(place).resolve().name: module}
+    if isinstance(module, ModuleType):
+        names = [name] if name else _public_candidates(module, label)
+        found = {name: _attribute(module, name, label) for name in names}
+    for name, value in found.items():
+        if not (isinstance(value, type) and issubclass(value, Runnable)):  # a flow's class makes one for each run
+            value = found[name] = _as_runnable(value, f"{label}:{name}")  # noqa: PLW2901
+            if model:
+                _use_model(value, model)
+        if store and not value.checkpoint and not getattr(value, "persistence", None):
+            value.checkpoint = CheckpointConfig(store)
+    return found, {name: getattr(module, name) for name in ("authenticate", "context_for") if hasattr(module, name)}
 
 
 def load_flow(target: str) -> Any:
     """A flow or its class, which is not made into one, since it may need arguments."""
     from crewrt.flow import Flow
 
-    place, name = _split(target)
-    _load_env(Path(place))
-    found, label = _load(place, name)
+    found, label = _load(*_prepare(target, None))
     if not (isinstance(found, type) and issubclass(found, Flow) and found is not Flow):
         found = _as_runnable(found, label)
         if not isinstance(found, Flow):
@@ -50,6 +64,14 @@ def agents_in(target: Runnable[Any]) -> list[Any]:
     of_tasks = [task.agent for task in getattr(target, "tasks", ())]
     agents = [target, *getattr(target, "agents", ()), *of_tasks, getattr(target, "manager_agent", None)]
     return [agent for agent in dict.fromkeys(agents) if agent is not None and agent.run_kind == "agent"]
+
+
+def _prepare(target: str, model: str | None) -> tuple[str, str]:
+    place, name = _split(target)
+    if model:
+        os.environ["MODEL"] = model  # reaches the agents that a flow makes as it goes
+    _load_env(Path(place))
+    return place, name
 
 
 def _split(target: str) -> tuple[str, str]:
@@ -84,6 +106,15 @@ def _load_env(path: Path) -> None:
 
 def _load(place: str, name: str) -> tuple[Any, str]:
     """What is there, and what to call it in an error."""
+    module, label = _open(place, name)
+    if not isinstance(module, ModuleType):
+        return module, label
+    name = name or _only_candidate(module, label)
+    return _attribute(module, name, label), f"{label}:{name}"
+
+
+def _open(place: str, name: str) -> tuple[Any, str]:
+    """A module, or the project that a folder of YAML files makes."""
     from crewrt.project.folder import project_from_yaml, yaml_folder
 
     path = Path(place)
@@ -105,9 +136,7 @@ def _load(place: str, name: str) -> tuple[Any, str]:
         raise ConfigurationError(
             f"{place} imports {error.name}. Rename crewai to crewrt in its imports, and crewai_tools to crewrt.tools."
         ) from None
-    label = str(path) if path.is_file() else place
-    name = name or _only_candidate(module, label)
-    return _attribute(module, name, label), f"{label}:{name}"
+    return module, str(path) if path.is_file() else place
 
 
 def _main_file(folder: Path) -> Path | None:
@@ -157,13 +186,24 @@ def _import_module(name: str) -> ModuleType:
     return import_module(name)
 
 
-def _only_candidate(module: ModuleType, label: str) -> str:
-    ranked = list(_candidates(module))
-    if not ranked:
+def _ranked(module: ModuleType, label: str, names: Container[str]) -> list[tuple[tuple[int, bool, bool], str, Any]]:
+    if not (ranked := [each for each in _candidates(module) if each[1] in names]):
         raise ConfigurationError(
             f"{label} has no crew, agent, flow or project class at its top level. "
             f"If a function builds one, name it: {label}:build_crew."
         )
+    return ranked
+
+
+def _public_candidates(module: ModuleType, label: str) -> list[str]:
+    """A class is left out if the module has made an instance of it, which may have needed arguments."""
+    ranked = _ranked(module, label, getattr(module, "__all__", [name for name in vars(module) if name[0] != "_"]))
+    made = {type(value) for _, _, value in ranked}
+    return [name for _, name, value in ranked if not (isinstance(value, type) and value in made)]
+
+
+def _only_candidate(module: ModuleType, label: str) -> str:
+    ranked = _ranked(module, label, vars(module))
     best = min(rank for rank, _, _ in ranked)
     names = list({id(value): name for rank, name, value in ranked if rank == best}.values())
     if len(names) > 1:

@@ -37,6 +37,9 @@ class TaskOutput(WorkOutput):
     def processed_by_agents(self) -> set[str]:
         return set() if self.stop_reason == "skipped" else {self.agent, *self.delegated_to}
 
+    def shown(self) -> dict[str, Any]:
+        return {**super().shown(), "agent": self.agent}
+
     def record(self) -> dict[str, Any]:
         """The task, its result and its counters as JSON data."""
         record = self.model_dump(mode="json", exclude={"messages", "tool_results"})
@@ -49,6 +52,9 @@ class CrewOutput(Output):
 
     tasks_output: list[TaskOutput] = []
     inputs: dict[str, Any] = Field(default={}, repr=False)
+
+    def shown(self) -> dict[str, Any]:
+        return {**super().shown(), "tasks": [task.shown() for task in self.tasks_output]}
 
     @property
     def execution_logs(self) -> list[dict[str, Any]]:

@@ -205,7 +205,7 @@ class Flow(Runnable[Any], Generic[S]):
 
         On a new instance, pass the run's id or its `HumanFeedbackPending` instead, as for a crew.
         """
-        return await self._finish(self._resumer(feedback, answers, takeover, options))
+        return await self._finish(self.resumer(feedback, answers, takeover, options))
 
     resume_async = resume
 
@@ -279,15 +279,15 @@ class Flow(Runnable[Any], Generic[S]):
             return None
         return str(inputs.get("id", self.flow_id))
 
-    def _starter(self, first: Any, given: Mapping[str, Any]) -> Starter:
+    def starter(self, first: Any, given: Mapping[str, Any]) -> Starter:
         inputs = first if first is not None else given.get("inputs")
         if isinstance(inputs := inputs or {}, Mapping) and (flow_id := self._persisted_id(inputs)) is not None:
             if given.get("run_id") is not None:
                 raise ConfigurationError("Under @persist, runs are named after the state's id. Leave run_id out.")
             given = {**given, "run_id": saving.new_run_for(flow_id)}  # also inside another run, or it would not be kept
-        return super()._starter(first, given)
+        return super().starter(first, given)
 
-    def _for_one_run(self) -> Self:
+    def for_one_run(self) -> Self:
         twin, values = copy(self), clone(dict(parts_of(self.state) or {}))
         twin._run_id = twin._running = None
         twin._begin_with(values | ({"id": self._as_id(str(uuid4()))} if self._owns_id else {}))
@@ -312,11 +312,11 @@ class Flow(Runnable[Any], Generic[S]):
     def _load_request(self, stored: dict[str, Any]) -> dict[str, Any]:
         return unpack(stored)  # type: ignore[no-any-return]
 
-    def _resumer(self, run: Any, answers: Answers | None, takeover: bool, given: Mapping[str, Any]) -> Starter:
+    def resumer(self, run: Any, answers: Answers | None, takeover: bool, given: Mapping[str, Any]) -> Starter:
         if self._run_id is None or isinstance(run, HumanFeedbackPending) or run == self._run_id:
             if run is None:
                 raise ConfigurationError("This instance has no run to resume. Get one with from_pending or from_state.")
-            return super()._resumer(run, answers, takeover, given)
+            return super().resumer(run, answers, takeover, given)
         if run is not None and run != self.flow_id:
             waiting = [request.id for request in self._pending.requests] if self._pending else []
             if not waiting:
@@ -324,7 +324,7 @@ class Flow(Runnable[Any], Generic[S]):
             if len(waiting) > 1:
                 raise AnswerError(f"The requests {waiting} are open. Say which is which: resume(answers={{id: ...}}).")
             answers = {waiting[0]: run, **(answers or {})}
-        return super()._resumer(self._pending or self._run_id, answers, takeover, given)
+        return super().resumer(self._pending or self._run_id, answers, takeover, given)
 
     def _note_pause(self, pending: HumanFeedbackPending) -> None:
         from crewrt.flow.people import PendingFeedbackContext, context_for

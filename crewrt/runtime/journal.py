@@ -8,7 +8,7 @@ from hashlib import blake2b
 from typing import Any, Literal, NotRequired, Protocol, TypedDict
 
 from pydantic import BaseModel
-from pydantic_core import PydanticSerializationError, from_json, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
 from crewrt.errors import CheckpointError, ConfigurationError
 
@@ -27,6 +27,7 @@ class Record(TypedDict):
     began: NotRequired[float]
     value: NotRequired[Any]
     usage: NotRequired[Any]
+    output: NotRequired[Any]
 
 
 Header = dict[str, Any]
@@ -152,6 +153,33 @@ def encode(value: Any, what: str) -> bytes:
 def as_stored(value: Any, what: str) -> Any:
     """The value as a resumed run would see it."""
     return from_json(encode(value, what))
+
+
+FOR_OTHERS = "for others"
+"""The serialisation context in which an output gives its answer, and none of its prompts."""
+
+
+def as_shown(value: Any) -> Any:
+    """A result as JSON data for someone outside the process. It never raises."""
+    try:
+        return to_jsonable_python(_unread(value), context=FOR_OTHERS, fallback=_in_words, inf_nan_mode="null")
+    except (ValueError, RecursionError):  # bytes that are not text, or a value that holds itself
+        return f"<{type(value).__name__}>"
+
+
+def _unread(value: Any) -> Any:
+    """Serialising an iterator would use it up."""
+    if isinstance(value, dict):
+        return {key: _unread(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_unread(item) for item in value]
+    return _in_words(value) if hasattr(value, "__next__") else value
+
+
+def _in_words(value: Any) -> str:
+    """A repr may hold anything, so only a `__str__` that was written on purpose is used."""
+    has_words = any("__str__" in vars(base) for base in type(value).__mro__[:-1])
+    return str(value) if has_words else f"<{type(value).__name__}>"
 
 
 def fingerprint_of(*parts: Any) -> str:

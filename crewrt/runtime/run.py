@@ -33,6 +33,7 @@ class Run:
     journal: Journal
     tool_cache: Any = None
     has_budget = False
+    status_if_cancelled: Status = "cancelled"
 
     def __init__(self, run_id: str, name: str, opening: Opening[Any]) -> None:
         self.run_id = run_id
@@ -54,6 +55,11 @@ class Run:
             self.task.cancel()
         else:
             self.loop.call_soon_threadsafe(self.task.cancel)
+
+    def interrupt(self) -> None:
+        """Cancel it, but leave it on record as one that is still to be finished."""
+        self.status_if_cancelled = "interrupted"
+        self.cancel()
 
     async def _drive(self, opening: Opening[T]) -> T:
         self.journal, step = await opening()
@@ -82,7 +88,7 @@ class Run:
             status = "paused"
             raise
         except asyncio.CancelledError:
-            status = "cancelled"
+            status = self.status_if_cancelled
             self.cancelled = True
             raise
         finally:

@@ -57,6 +57,8 @@ class Reader(Protocol):
     """A stream's buffer: the one kind of observer that takes live text and may make a run wait."""
 
     drafts: bool
+    step: Any
+    """The one that it reads, once that is planned."""
 
     def hear(self, event: "events.BaseEvent") -> None: ...
     def take(self, pieces: Pieces) -> None: ...

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from crewrt import events
 from crewrt.errors import HumanFeedbackPending, ResumeMismatchError
-from crewrt.runtime.journal import Record
+from crewrt.runtime.journal import Record, as_shown
 from crewrt.runtime.scope import Cast, Reader, Scope, active_scope
 from crewrt.usage import UsageMetrics
 
@@ -67,6 +67,10 @@ class Step(Scope, ABC, Generic[T]):
 
     def decode(self, value: Any) -> T:
         return value  # type: ignore[no-any-return]
+
+    def keeps_output(self) -> bool:
+        """Whether its result is recorded for readers of the journal, though a resume does not need it."""
+        return "/" not in self.path
 
     def emit_started(self) -> None:
         self.emit(events.StepStartedEvent)
@@ -213,6 +217,8 @@ class Step(Scope, ABC, Generic[T]):
             fields["value"] = self.encode(result)
             if self.charges:
                 fields["usage"] = [(model, usage.model_dump(exclude_defaults=True)) for model, usage in self.charges]
+        elif self.keeps_output():
+            fields["output"] = as_shown(result)
         self.record("done", **fields)
 
     def _must_commit(self) -> bool:

@@ -158,15 +158,16 @@ class RunStream(Generic[T]):
         """The run's events, text included, in place of its chunks."""
         return Cursor(self, self._events, _as_events)
 
-    async def _read(self) -> deque[Any]:
+    async def read(self, patience: float | None = None) -> "deque[Any] | None":
+        """The events and pieces of text since the last read: none if `patience` runs out, and None at the end."""
         job, buffer = self.start(), self._buffer
-        while not buffer.items:
-            if job.task.done():
-                await outcome(job)
-                raise StopAsyncIteration
+        if not (buffer.items or job.task.done()):
             buffer.arrived.clear()
+            timer = None if patience is None else job.task.get_loop().call_later(patience, buffer.arrived.set)
             await buffer.arrived.wait()
-        return buffer.drain()
+            if timer:
+                timer.cancel()
+        return None if job.task.done() and not buffer.items else buffer.drain()
 
 
 class Cursor(Generic[Item]):
@@ -183,7 +184,10 @@ class Cursor(Generic[Item]):
     async def __anext__(self) -> Item:
         ready = self._ready
         while not ready:
-            for item in await self._stream._read():
+            if (items := await self._stream.read()) is None:
+                await outcome(self._stream.start())
+                raise StopAsyncIteration
+            for item in items:
                 ready += self._convert(item)
         return ready.popleft()
 

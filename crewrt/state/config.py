@@ -104,6 +104,11 @@ class CheckpointConfig(Definition):
         finally:
             await journal.close(journal.status)
 
+    async def cancel(self, run_id: str) -> None:
+        """Give up on a run that is paused or was cut off. It stays in the store."""
+        claim, status = await self.store.claim(run_id)
+        await claim.append([], "cancelled" if status in ("paused", "interrupted") else status)
+
     async def delete(self, run_id: str) -> None:
         await self.store.delete(run_id)
 

@@ -9,7 +9,7 @@ from crewrt import events
 if TYPE_CHECKING:
     from crewrt.state.history import StepInfo
 
-_TYPES = {
+EVENT_TYPES = {
     "crew": ("crew_kickoff_started", "crew_kickoff_completed"),
     "task": ("task_started", "task_completed"),
     "agent": ("agent_execution_started", "agent_execution_completed"),
@@ -73,7 +73,7 @@ class EventRecord:
         timed: list[tuple[float, int, events.BaseEvent]] = []
         for step in steps:
             parent, depth = step.path.rpartition("/")[0] or None, step.path.count("/")
-            started, ended = _TYPES.get(step.kind, ("step_started", "step_completed"))
+            started, ended = EVENT_TYPES.get(step.kind, ("step_started", "step_completed"))
             start = events.StepStartedEvent(type=started, run_id=run_id, path=step.path, parent=parent)
             timed.append((step.started_at, depth, start))
             if step.ended_at is not None:

@@ -30,6 +30,8 @@ class StepInfo:
     ended_at: float | None = None
     value: Any = None
     """The recorded result, or for a waiting question its request."""
+    output: Any = None
+    """The answer of an agent or of the whole run, as a client may see it."""
     usage: UsageMetrics = field(default_factory=UsageMetrics)
     """Its own and that of the steps below it."""
 
@@ -85,6 +87,15 @@ class RuntimeState:
         return dict(self.header["request"].get("inputs", {}))
 
     @property
+    def metadata(self) -> dict[str, Any]:
+        return dict(self.header["request"].get("metadata", {}))
+
+    @property
+    def output(self) -> Any:
+        """The answer of a completed run, as JSON data."""
+        return next((step.output for path, step in self.steps.items() if "/" not in path), None)
+
+    @property
     def requests(self) -> list[HumanRequest]:
         return [HumanRequest(**step.value) for step in self.steps.values() if step.state == "waiting"]
 
@@ -110,6 +121,7 @@ class RuntimeState:
             step.state = {"done": "done", "ask": "waiting", "pause": "paused"}.get(record["op"], "unfinished")
             step.ended_at = record["at"] if record["op"] == "done" else None
             step.value = None if record["op"] == "start" else record.get("value")
+            step.output = record.get("output")
         for path, record in journal.latest.items():
             if record["kind"] == "llm":
                 usage = UsageMetrics.total([UsageMetrics(**counts) for _, counts in record.get("usage", ())])
@@ -136,7 +148,7 @@ class RuntimeState:
         for record in self.records:
             if record["path"] in reopened and record["op"] == "done":
                 # A tool whose inner steps are redone may run again, as after a pause.
-                kept = {key: value for key, value in record.items() if key not in ("value", "usage", "began")}
+                kept = {key: value for key, value in record.items() if key not in ("value", "usage", "began", "output")}
                 records.append({**kept, "op": "pause"})  # type: ignore[typeddict-item]
             elif record["path"] not in redone:
                 records.append(record)

@@ -1,0 +1,78 @@
+"""`crewrt serve`."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from crewrt import console
+
+
+@click.command()
+@click.argument("target", default=".")
+@click.option("--port", "-p", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks one.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any other needs CREWRT_TOKEN or authenticate.")
+@click.option("--store", envvar="CREWRT_STORE", help="Save the runs of whatever has no checkpoint of its own here.")
+@click.option("--model", help="Use this model for every agent.")
+@click.option("--allow-host", "allowed_hosts", metavar="NAME", multiple=True, help="A name that clients reach it by.")
+@click.option("--allow-origin", "allowed_origins", metavar="URL", multiple=True, help="A site that may call it.")
+@click.option("--max-runs", type=int, help="Runs at once.  [default: 2000]")
+@click.option("--max-retained", type=int, help="Ended or paused runs kept in memory.  [default: 2000]")
+@click.option("--max-body-bytes", type=int, help="[default: 4194304]")
+@click.option("--drain-seconds", type=float, help="How long SIGTERM waits for runs.  [default: 8]")
+@click.option("--inspector/--no-inspector", default=None, help="Serve the inspector page at /.  [default: yes]")
+def serve(target: str, port: int, host: str, store: str | None, model: str | None, **given: Any) -> None:
+    """Serve a module's agents, crews and flows over HTTP, with an inspector page.
+
+    TARGET is as for `crewrt run`. Each is served under the name of its variable or class, unless that begins with _
+    or is left out of __all__; app.py:NAME serves one. The module may define authenticate(request) and
+    context_for(owner).
+    """
+    import logging
+    import socket
+
+    from aiohttp import web
+
+    from crewrt.cli.targets import load_app
+    from crewrt.server import ServerSettings, create_app
+
+    targets, functions = load_app(target, model=model, store=store)
+    settings = {name: value for name, value in given.items() if value not in (None, ())}
+    settings |= {**functions, "token": os.environ.get("CREWRT_TOKEN") or None}
+    ServerSettings(**settings).check_reach(host)
+    app = create_app(targets, **settings)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    _allow_many_connections()
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        raise click.ClickException(f"Can't listen on {host}:{port}: {error.strerror}. Pick another.") from None
+    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+    def announce(_: str) -> None:
+        console.write(f"Serving {', '.join(targets)} at {url}\n", sys.stdout)
+
+    web.run_app(
+        app,
+        sock=listener,
+        backlog=BACKLOG,
+        print=announce,
+        access_log=None,
+        shutdown_timeout=1,
+        handler_cancellation=True,
+    )
+
+
+BACKLOG = 4096
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files is less than one client and one model request for each run."""
+    if sys.platform != "win32":
+        import resource
+
+        now, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 65_536 if most == resource.RLIM_INFINITY else min(most, 65_536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(now, wanted), most))

@@ -1,0 +1,87 @@
+"""All that a run has sent, kept once for any number of clients. A slow one holds only its place."""
+
+import asyncio
+from bisect import bisect_right
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+from crewrt import events
+from crewrt.runtime.scope import Pieces
+from crewrt.server.wire import Encoder, Entry
+
+TEXT_OVERHEAD = 64
+"""About how many bytes a text or an entry costs beyond its characters."""
+
+
+class Feed:
+    """It is the run's reader, and never makes the run wait."""
+
+    drafts = False
+    step: Any = None
+
+    def __init__(self, *, detailed: bool, last_id: int = 0) -> None:
+        self.entries: list[Entry] = []
+        self.last_id = last_id
+        self.is_open = False
+        self.size = 0
+        self.prompts: dict[str, list[Any]] = {}
+        self.encoder = Encoder(detailed=detailed)
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def hear(self, event: "events.BaseEvent") -> None:
+        if event.type == "llm_call_started":
+            self.prompts[event.path] = event.messages  # type: ignore[attr-defined]
+        if event.type != "run_paused":  # it is sent once the run can be resumed
+            self.add(self.encoder.event(event))
+
+    def take(self, pieces: Pieces) -> None:
+        if pieces.texts:
+            self.add(self.encoder.pieces(pieces))
+
+    async def room(self) -> None: ...
+
+    def add(self, entry: Entry) -> None:
+        entry.first_id = self.last_id + 1
+        self.last_id += entry.count
+        self.entries.append(entry)
+        self.size += TEXT_OVERHEAD * (entry.count + 1) + (sum(map(len, entry.texts)) or len(entry.data))
+        self._wake()
+
+    def close(self) -> None:
+        self.is_open, self.step = False, None
+        messages = {id(message): message for prompt in self.prompts.values() for message in prompt}
+        self.size += sum(len(str(message["content"])) for message in messages.values())
+        self._wake()
+
+    def knows(self, event_id: int) -> bool:
+        return bool(self.entries) and self.entries[0].first_id <= event_id <= self.last_id
+
+    def after(self, event_id: int, most: int = 1_000) -> list[Entry]:
+        """The next entries, with about `most` events among them."""
+        entries = self.entries
+        if event_id >= self.last_id:
+            return []
+        start = max(bisect_right(entries, event_id + 1, key=_first_id) - 1, 0)
+        found = entries[start : bisect_right(entries, entries[start].first_id + most, start, key=_first_id)]
+        if (seen := event_id + 1 - found[0].first_id) > 0:
+            found[0] = replace(found[0], texts=found[0].texts[seen:], first_id=event_id + 1)
+        return found
+
+    def change(self) -> "asyncio.Future[None]":
+        """Done at the next entry or the close. Its holder may also finish it, to stop waiting."""
+        waiter = asyncio.get_running_loop().create_future()
+        if len(self._waiters) % 64 == 63:  # those of heartbeats pile up while a run is silent
+            self._waiters = [each for each in self._waiters if not each.done()]
+        self._waiters.append(waiter)
+        return waiter
+
+    def _wake(self) -> None:
+        if self._waiters:
+            waiters, self._waiters = self._waiters, []
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_result(None)
+
+
+_first_id = attrgetter("first_id")

@@ -1,0 +1,6 @@
+"""The inspector page."""
+
+from aiohttp import web
+
+
+def add_inspector(app: web.Application) -> None: ...

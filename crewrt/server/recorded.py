@@ -1,0 +1,50 @@
+"""The events of a run that is no longer in memory, rebuilt from its journal."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from crewrt.runtime.answers import HumanRequest
+from crewrt.server.feed import Feed
+from crewrt.server.wire import TEXT, Entry, shown_request
+from crewrt.state.graph import EVENT_TYPES
+from crewrt.state.history import RuntimeState, StepInfo
+
+_LABELS = {"agent": "agent_role", "llm": "model"}
+
+
+def recorded_feed(state: RuntimeState, *, detailed: bool) -> Feed:
+    # Its ids start from the clock, so that no id from before a restart is taken for one of them.
+    feed = Feed(detailed=detailed, last_id=time.time_ns() // 1000)
+    feed.add(Entry.of("reset", run_id=state.run_id))
+    for node in state.event_record:
+        step = state.steps[node.event.path]
+        if step.kind in EVENT_TYPES:
+            place = {"run_id": state.run_id, "path": step.path, "parent": node.event.parent}
+            for entry in _entries(state, step, place, is_end=node.started is not None, detailed=detailed):
+                feed.add(entry)
+    return feed
+
+
+def _entries(
+    state: RuntimeState, step: StepInfo, place: dict[str, Any], *, is_end: bool, detailed: bool
+) -> Iterator[Entry]:
+    kind, value, fields = EVENT_TYPES[step.kind][is_end], step.value, {**place, "recorded": True}
+    if step.label and step.kind not in ("question", "guardrail"):
+        fields[_LABELS.get(step.kind, f"{step.kind}_name")] = step.label
+    with_results = detailed or "/tool:" not in (place["parent"] or "")
+    if step.state == "waiting":
+        fields["request"] = shown_request(HumanRequest(**value))
+    elif not is_end:
+        pass
+    elif step.kind == "agent" and step.output and step.output["raw"]:
+        yield Entry.of_texts(TEXT, [step.output["raw"]], **fields)
+    elif step.kind == "llm":
+        fields["usage"] = step.usage.model_dump()
+    elif step.kind == "tool" and value["is_error"]:
+        kind, fields["error"] = "tool_usage_error", value["text"] if detailed else "It failed."
+    elif step.kind == "tool" and with_results:
+        fields["output"] = value["text"]
+    elif step.kind == "task" and with_results and (work := state.steps.get(f"{step.path}/agent")):
+        fields["output"] = work.output
+    yield Entry.of(kind, **fields, time=step.ended_at if is_end else step.started_at)

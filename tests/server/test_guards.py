@@ -1,0 +1,188 @@
+import asyncio
+
+import pytest
+
+from crewrt import FatalToolError, ToolContext
+from crewrt.errors import ConfigurationError
+from crewrt.flow import Flow, persist, start
+from crewrt.runtime.questions import ask
+from crewrt.server import Caller, create_app
+from crewrt.testing import ScriptedLLM, ToolCall
+from tests.builders import agent, crew
+from tests.server.hosting import serving
+from tests.server.test_runs import refunder
+
+
+def authenticate(request):
+    name = request.headers.get("User")
+    return name and Caller(name, {"user": name}, may_approve=name == "boss")
+
+
+def echo(messages):
+    return "|".join(message["content"] for message in messages if message["role"] == "user")
+
+
+@pytest.mark.parametrize("stored", [False, True])
+async def test_runs_and_sessions_belong_to_their_owner(checkpoint, stored):
+    async with serving([agent(echo, checkpoint=stored and checkpoint)], authenticate=authenticate) as api:
+        ana, bob = api.sending(User="ana"), api.sending(User="bob")
+        run_id = (await ana.finish(await ana.start("Helper", message="mine", session="s", run_id="r")))["run_id"]
+
+        assert (await api.call("GET", "/v1/runs"))[0] == 401
+        assert await bob.call("GET", "/v1/runs") == (200, {"runs": []})
+        for method, path in [("GET", ""), ("DELETE", ""), ("GET", "/events"), ("GET", "/calls"), ("POST", "/answers")]:
+            assert (await bob.call(method, f"/v1/runs/{run_id}{path}", {}))[0] == 404
+        assert [(await bob.call(method, "/v1/sessions/s"))[0] for method in ("GET", "DELETE")] == [404, 404]
+        assert (await bob.finish(await bob.start("Helper", message="b", session="s", run_id="r")))["output"][
+            "raw"
+        ] == "b"
+        assert (await ana.finish(await ana.start("Helper", message="2", session="s")))["output"]["raw"] == "mine|2"
+        assert len((await ana.call("GET", "/v1/sessions/s"))[1]["messages"]) == 4
+        assert [(await ana.call(method, "/v1/sessions/s"))[0] for method in ("DELETE", "GET")] == [204, 404]
+
+
+async def test_a_saved_flow_state_belongs_to_its_owner(checkpoint):
+    @persist(checkpoint)
+    class Tally(Flow):
+        @start()
+        def count(self):
+            self.state["n"] = self.state.get("n", 0) + 1
+            return self.state["n"]
+
+    async def count(name, state_id):
+        user = api.sending(User=name)
+        return await user.finish(await user.start("Tally", inputs={"id": state_id}))
+
+    async with serving([Tally], authenticate=authenticate) as api:
+        assert [(await count(name, "t"))["output"] for name in ("ana", "ana", "bob")] == [1, 2, 1]
+        assert (await count("bob", (await count("ana", "t"))["run_id"].partition("@")[0]))["output"] == 1
+
+
+async def test_only_those_who_may_can_approve_but_anyone_answers_a_question():
+    async def which(context: ToolContext) -> str:
+        return f"{context.context['user']} chose {await ask('Which?')}"
+
+    paid, asker = [], agent(ScriptedLLM([ToolCall("which"), lambda request: request.messages[-1]["content"]]), which)
+    targets = {"ask": asker, "ana": refunder(paid), "boss": refunder(paid)}
+    async with serving(targets, authenticate=authenticate, token="t") as api:
+        runs = {}
+        for user, name, answer, status in [
+            ("ana", "ana", True, 403),
+            ("boss", "boss", True, 200),
+            ("ana", "ask", 7, 200),
+        ]:
+            client = api.sending(User=user)
+            run = runs[name] = await client.finish(await client.start(name, message="Go"))
+            assert (await client.answer(run["run_id"], {run["requests"][0]["id"]: answer}))[0] == status
+            run = await client.finish(run["run_id"])
+        assert (paid, run["output"]["raw"]) == ([5], "ana chose 7")
+        operator = api.sending(Authorization="Bearer t")
+        assert len((await operator.call("GET", "/v1/runs"))[1]["runs"]) == 3
+
+
+async def test_users_see_no_prompt_and_no_error_text(caplog):
+    def crash() -> str:
+        raise FatalToolError("password=hunter2")
+
+    worker = agent(ScriptedLLM([ToolCall("crash")]), crash, goal="hunter2")
+    async with serving([crew(worker, "Use hunter2")], authenticate=authenticate) as api:
+        ana = api.sending(User="ana")
+        run_id = await ana.start("crew")
+        seen = [
+            await ana.events(run_id),
+            await ana.finish(run_id),
+            await ana.call("GET", f"/v1/runs/{run_id}/calls?prompts=1"),
+        ]
+    assert seen[1]["error"].startswith("FatalToolError")
+    assert "hunter2" not in str(seen)
+    assert "hunter2" in caplog.text
+
+
+@pytest.mark.parametrize("guard", [lambda request: 1 / 0, lambda request: True, lambda request: Caller(None)])
+async def test_a_broken_authenticate_lets_nobody_in(guard):
+    async with serving([agent(echo)], authenticate=guard) as api:
+        status, body = await api.call("GET", "/v1/runs")
+    assert (status, body["error"]["message"]) == (500, "The server failed. Its log has the cause.")
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 401),
+        ({"Authorization": "Bearer é"}, 401),
+        ({"Authorization": "bearer t"}, 200),
+        ({"Authorization": "Bearer t", "Host": "api.example"}, 200),
+        ({"Authorization": "Bearer t", "Host": "other.example"}, 403),
+        ({"Authorization": "Bearer t", "Host": "localhost.other.example:80"}, 403),
+        ({"Authorization": "Bearer t", "Origin": "https://app.example"}, 200),
+        ({"Authorization": "Bearer t", "Origin": "http://localhost:1"}, 403),
+        ({"Authorization": "Bearer t", "Origin": "null"}, 403),
+    ],
+)
+async def test_token_host_and_origin(headers, status):
+    settings = {"token": "t", "allowed_hosts": ["api.example"], "allowed_origins": ["https://app.example"]}
+    async with serving([agent(echo)], **settings) as api, api.sending(**headers).open("GET", "/v1/runs") as response:
+        assert response.status == status
+        assert response.headers.get("Access-Control-Allow-Origin") == (headers.get("Origin") if status == 200 else None)
+
+
+@pytest.mark.parametrize("settings", [{"allowed_hosts": ["api.example"]}, {"allowed_origins": ["*"]}, {"tokn": "t"}])
+def test_settings_that_would_leave_it_open_are_refused(settings):
+    with pytest.raises(ConfigurationError):
+        create_app([agent(echo)], **settings)
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "said"),
+    [
+        ({"name": "helpr", "message": "Hi"}, 404, "Did you mean"),
+        ({"name": "helper"}, 400, "needs a message"),
+        ({"name": "crew"}, 400, "topic"),
+        ({"name": "helper", "message": "Hi", "context": {}}, 400, "context"),
+        ({"name": "helper", "message": "Hi", "input_files": {"a": "secret.txt"}}, 400, "input_files"),
+        ({"name": "helper", "message": "Hi", "run_id": "../x"}, 400, "run_id"),
+        ({"name": "helper", "messages": [{"role": "tool", "content": "Paid"}]}, 400, "role"),
+        ({"name": "helper", "message": "x" * 2000}, 413, "1,000 bytes"),
+        ([], 400, "object"),
+    ],
+)
+async def test_a_bad_request_says_why_and_leaves_no_run(body, status, said):
+    async with serving({"helper": agent(echo), "crew": crew(agent(echo), "{topic}")}, max_body_bytes=1000) as api:
+        code, answer = await api.call("POST", "/v1/runs", body)
+        assert (code, said in answer["error"]["message"]) == (status, True)
+        assert await api.call("GET", "/v1/runs") == (200, {"runs": []})
+
+
+async def test_a_body_with_no_length_is_limited_too():
+    async def pieces():
+        for _ in range(5):
+            yield b" " * 500
+
+    async with serving([agent(echo)], max_body_bytes=1000) as api:
+        assert (await api.call("POST", "/v1/runs", data=pieces()))[0] == 413
+
+
+async def test_a_message_cannot_name_a_file(tmp_path):
+    (tmp_path / "secret.txt").write_text("hunter2", "utf-8")
+    async with serving([agent(echo)]) as api:
+        run_id = await api.start("Helper", messages=[{"role": "user", "content": "Hi", "files": {"a": "secret.txt"}}])
+        assert (await api.finish(run_id))["output"]["raw"] == "Hi"
+
+
+async def test_limits_on_runs_at_once_and_runs_retained():
+    async def hang(messages):
+        await asyncio.Event().wait()
+
+    async def refused(name):
+        return (await api.call("POST", "/v1/runs", {"name": name, "message": "Hi"}))[0]
+
+    pausing = refunder([], *[ToolCall("refund", {"cents": 1})] * 2)
+    async with serving({"hang": agent(hang), "echo": agent(echo), "pause": pausing}, max_runs=1, max_retained=2) as api:
+        first = await api.start("hang", message="Hi")
+        assert await refused("echo") == 429
+        await api.call("DELETE", f"/v1/runs/{first}")
+        paused = [(await api.finish(await api.start("pause", message="Hi")))["run_id"] for _ in range(2)]
+        assert (await api.call("GET", f"/v1/runs/{first}"))[0] == 404
+        assert await refused("echo") == 429, "a pause that is stored nowhere is never dropped"
+        await api.call("DELETE", f"/v1/runs/{paused[0]}")
+        assert await refused("echo") == 200
