@@ -11,15 +11,8 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
-PEERS = {
-    "agno": ["agno==3.1.*", "openai"],
-    "openai_agents": ["openai-agents==0.30.*"],
-    "langgraph": ["langgraph==1.3.*", "langchain", "langchain-openai", "langgraph-checkpoint-sqlite"],
-    "pydantic_ai": ["pydantic-ai-slim[openai]==2.85.*"],
-    "crewai": ["crewai==1.15.*"],
-}
-OURS = ["floor", "crewrt", "crewrt_observed"]
+from benchmarks.peers import NO_TELEMETRY, OURS, PEERS, ROOT, python_for
+
 WORKLOADS = ["loop", "stream", "durable", "flow", "cold", "crowd", "hierarchy", "batch"]
 ONLY_ON = {
     "durable": {"langgraph", "crewai"},
@@ -30,30 +23,6 @@ ONLY_ON = {
 TIME_LIMIT = 150
 LONG = 20
 """A measurement that takes longer than this many seconds is not repeated."""
-NO_TELEMETRY = {
-    "CREWAI_DISABLE_TELEMETRY": "true",
-    "CREWAI_TRACING_ENABLED": "false",
-    "CREWAI_DISABLE_VERSION_CHECK": "true",
-    "OTEL_SDK_DISABLED": "true",
-    "AGNO_TELEMETRY": "false",
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "LANGSMITH_TRACING": "false",
-}
-
-
-def python_for(runtime):
-    """Each peer has its own environment, with bytecode compiled."""
-    if runtime in OURS:
-        return sys.executable
-    folder = ROOT / "benchmarks" / ".peers" / runtime
-    python = folder / "bin" / "python"
-    if not (folder / "ready").exists():
-        print(f"Installing {runtime}", file=sys.stderr)
-        uv = [sys.executable, "-m", "uv", "--quiet"]
-        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
-        subprocess.run([*uv, "pip", "install", "--compile-bytecode", "--python", python, *PEERS[runtime]], check=True)
-        (folder / "ready").touch()
-    return python
 
 
 def measure(runtime, workload, url):

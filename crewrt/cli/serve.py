@@ -7,6 +7,9 @@ from typing import Any
 import click
 
 from crewrt import console
+from crewrt.cli.process import prepare_process
+
+BACKLOG = 4096
 
 
 @click.command()
@@ -29,7 +32,6 @@ def serve(target: str, port: int, host: str, store: str | None, model: str | Non
     or is left out of __all__; app.py:NAME serves one. The module may define authenticate(request) and
     context_for(owner).
     """
-    import logging
     import socket
 
     from aiohttp import web
@@ -42,8 +44,7 @@ def serve(target: str, port: int, host: str, store: str | None, model: str | Non
     settings |= {**functions, "token": os.environ.get("CREWRT_TOKEN") or None}
     ServerSettings(**settings).check_reach(host)
     app = create_app(targets, **settings)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    _allow_many_connections()
+    prepare_process()
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
@@ -63,16 +64,3 @@ def serve(target: str, port: int, host: str, store: str | None, model: str | Non
         shutdown_timeout=1,
         handler_cancellation=True,
     )
-
-
-BACKLOG = 4096
-
-
-def _allow_many_connections() -> None:
-    """The usual limit of 1,024 open files is less than one client and one model request for each run."""
-    if sys.platform != "win32":
-        import resource
-
-        now, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 65_536 if most == resource.RLIM_INFINITY else min(most, 65_536)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(now, wanted), most))

@@ -2,7 +2,6 @@
 
 import asyncio
 from bisect import bisect_right
-from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -10,6 +9,7 @@ from crewrt import events
 from crewrt.runtime.scope import Pieces
 from crewrt.server.wire import Encoder, Entry
 
+TEXTS_AN_ENTRY = 256
 TEXT_OVERHEAD = 64
 """About how many bytes a text or an entry costs beyond its characters."""
 
@@ -42,10 +42,16 @@ class Feed:
     async def room(self) -> None: ...
 
     def add(self, entry: Entry) -> None:
-        entry.first_id = self.last_id + 1
+        last = self.entries[-1] if self.entries else None
+        # An object kept for each chunk would set off the garbage collector, which stops every stream.
+        if entry.texts and last and last.data == entry.data and len(last.texts) < TEXTS_AN_ENTRY:
+            last.texts.extend(entry.texts)
+        else:
+            entry.first_id, entry.texts = self.last_id + 1, list(entry.texts)
+            self.entries.append(entry)
+            self.size += len(entry.data)
         self.last_id += entry.count
-        self.entries.append(entry)
-        self.size += TEXT_OVERHEAD * (entry.count + 1) + (sum(map(len, entry.texts)) or len(entry.data))
+        self.size += TEXT_OVERHEAD * entry.count + sum(map(len, entry.texts))
         self._wake()
 
     def close(self) -> None:
@@ -64,8 +70,9 @@ class Feed:
             return []
         start = max(bisect_right(entries, event_id + 1, key=_first_id) - 1, 0)
         found = entries[start : bisect_right(entries, entries[start].first_id + most, start, key=_first_id)]
-        if (seen := event_id + 1 - found[0].first_id) > 0:
-            found[0] = replace(found[0], texts=found[0].texts[seen:], first_id=event_id + 1)
+        found[0] = found[0].since(event_id + 1)
+        if len(found) > 1:
+            found[-1] = found[-1].since(0)  # a copy, as the last may grow
         return found
 
     def change(self) -> "asyncio.Future[None]":

@@ -34,7 +34,7 @@ class Entry:
     path: str
     data: str
     """JSON. With `texts`, it stops where each text's value begins."""
-    texts: Sequence[str] = ()
+    texts: Any = ()
     first_id: int = 0
 
     @classmethod
@@ -48,6 +48,10 @@ class Entry:
     @property
     def count(self) -> int:
         return len(self.texts) or 1
+
+    def since(self, first_id: int) -> "Entry":
+        skipped = max(first_id - self.first_id, 0)
+        return Entry(self.type, self.path, self.data, self.texts[skipped:], self.first_id + skipped)
 
     def fields(self) -> dict[str, Any]:
         return json.loads(self.data + '""}' if self.texts else self.data)  # type: ignore[no-any-return]

@@ -1,0 +1,39 @@
+"""The runtimes that are measured, each in an environment of its own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PEERS = {
+    "agno": ["agno==3.1.*", "openai", "fastapi", "uvicorn[standard]"],
+    "openai_agents": ["openai-agents==0.30.*"],
+    "langgraph": ["langgraph==1.3.*", "langchain", "langchain-openai", "langgraph-checkpoint-sqlite"],
+    "pydantic_ai": ["pydantic-ai-slim[openai]==2.85.*"],
+    "crewai": ["crewai==1.15.*"],
+}
+OURS = ["floor", "crewrt", "crewrt_observed"]
+NO_TELEMETRY = {
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "CREWAI_TRACING_ENABLED": "false",
+    "CREWAI_DISABLE_VERSION_CHECK": "true",
+    "OTEL_SDK_DISABLED": "true",
+    "AGNO_TELEMETRY": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LANGSMITH_TRACING": "false",
+}
+
+
+def python_for(runtime):
+    """Each peer has its own environment, with bytecode compiled."""
+    if runtime in OURS:
+        return sys.executable
+    folder = ROOT / "benchmarks" / ".peers" / runtime
+    python = folder / "bin" / "python"
+    if not (folder / "ready").exists():
+        print(f"Installing {runtime}", file=sys.stderr)
+        uv = [sys.executable, "-m", "uv", "--quiet"]
+        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
+        subprocess.run([*uv, "pip", "install", "--compile-bytecode", "--python", python, *PEERS[runtime]], check=True)
+        (folder / "ready").touch()
+    return python
