@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import click
 
 from crewrt import console
-from crewrt.cli.runs import _print_table
+from crewrt.cli.tables import print_table
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -306,4 +306,4 @@ def _print(found: Sequence["BaseModel"], as_json: bool, header: Sequence[str], r
     if as_json:
         click.echo(json.dumps([each.model_dump(mode="json") for each in found]))
     else:
-        _print_table([header, *rows] if rows else [("None.",)])
+        print_table([header, *rows] if rows else [("None.",)])

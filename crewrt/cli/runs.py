@@ -1,7 +1,7 @@
 """`crewrt runs`: look at saved runs, answer them and clear them out."""
 
 import json
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from datetime import timedelta
 from functools import wraps
 from pathlib import Path
@@ -11,6 +11,7 @@ import click
 
 import crewrt
 from crewrt import console
+from crewrt.cli.tables import print_table
 
 if TYPE_CHECKING:
     from crewrt.state import CheckpointConfig, StepInfo
@@ -61,7 +62,7 @@ async def list_runs(store: "CheckpointConfig", status: Any, as_json: bool) -> No
         (run.run_id, run.status, run.kind, run.name, f"{run.created_at.astimezone():%Y-%m-%d %H:%M:%S}", run.parent_id)
         for run in found
     ]
-    _print_table([("RUN", "STATUS", "KIND", "NAME", "STARTED", "FORK OF"), *rows] if rows else [("No runs.",)])
+    print_table([("RUN", "STATUS", "KIND", "NAME", "STARTED", "FORK OF"), *rows] if rows else [("No runs.",)])
 
 
 @runs.command()
@@ -82,9 +83,7 @@ async def show(store: "CheckpointConfig", run_id: str, as_json: bool) -> None:
         keys = step.path.split("/")
         return [order.get("/".join(keys[: depth + 1]), 0) for depth in range(len(keys))]
 
-    _print_table(
-        [("STEP", "NAME", "STATE", "TIME", "TOKENS"), *map(_step_row, sorted(state.steps.values(), key=place))]
-    )
+    print_table([("STEP", "NAME", "STATE", "TIME", "TOKENS"), *map(_step_row, sorted(state.steps.values(), key=place))])
     for request in state.requests:
         console.write(f"\nRequest {request.id} ({request.kind}): {request.message}\n")
         if request.arguments is not None:
@@ -164,10 +163,3 @@ async def prune(store: "CheckpointConfig", days: float, keep: int, statuses: Any
     """Delete old runs."""
     deleted = await store.prune(older_than=timedelta(days=days), keep=keep, statuses=statuses)
     console.write(f"Deleted {len(deleted)} runs.\n")
-
-
-def _print_table(rows: Sequence[Sequence[str | None]]) -> None:
-    cells = [[(cell or "").replace("\n", " ") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells)
-    console.write("\n".join(lines) + "\n")
