@@ -25,6 +25,7 @@ Answers = Mapping[str, Any]
 class LiveOptions(TypedDict, total=False):
     """Options that are never stored."""
 
+    checkpoint: Any
     context: Any
     budget: Any
     session: Any
@@ -74,7 +75,7 @@ class Runnable(Generic[T]):
     """The option that kickoff takes by position."""
     accepted_options: ClassVar[frozenset[str]] = frozenset(
         {"inputs", "input_files", "run_id", "context", "budget", "confirmation_handler", "human_input_provider"}
-    ) | {"memory_scope", "metadata"}
+    ) | {"memory_scope", "metadata", "checkpoint"}
 
     if TYPE_CHECKING:
         checkpoint: Any
@@ -187,7 +188,7 @@ class Runnable(Generic[T]):
         options = self._checked(given, self.accepted_options)
         if first is not None and options.setdefault(self.first_option, first) is not first:
             raise TypeError(f"kickoff got {self.first_option!r} twice.")
-        run_id = options.pop("run_id", None)
+        run_id, config = options.pop("run_id", None), as_checkpoint(options.pop("checkpoint", self.checkpoint))
         if run_id is not None and not (isinstance(run_id, str) and 0 < len(run_id) <= 512 and run_id.isprintable()):
             raise ConfigurationError(f"A run_id is printable text of 1 to 512 characters, but got {run_id!r:.80}.")
         if not isinstance(options.get("inputs", {}), Mapping):
@@ -201,7 +202,7 @@ class Runnable(Generic[T]):
                 guest = self._planned(options, reader)
                 guest.known_fingerprint = fingerprint_of(self.run_name, describe_value(stored))
                 return Guest(host, guest)
-            if config := self.checkpoint:
+            if config:
                 stored = self._store_request(stored)
             step = self._planned({**options, **(self._load_request(stored) if config else stored)}, reader)
             request = {**stored, "needs": [name for name in _NEEDED_AGAIN if name in options]}
@@ -223,11 +224,15 @@ class Runnable(Generic[T]):
         self, run: "str | HumanFeedbackPending", answers: Answers | None, takeover: bool, given: Mapping[str, Any]
     ) -> "Starter":
         options = self._checked(given, self.accepted_options & _LIVE)
+        config = as_checkpoint(options.pop("checkpoint", self.checkpoint))
         run_id, carried = (run.run_id, run.journal) if isinstance(run, HumanFeedbackPending) else (run, None)
 
         def start(reader: Reader | None) -> Job:
             async def opening() -> tuple[Journal, Step[T]]:
-                journal = _reopen(carried) if carried else await self._saved_in().reopen(run_id, takeover=takeover)
+                if carried:
+                    journal = _reopen(carried)
+                else:
+                    journal = await (config or self._saved_in()).reopen(run_id, takeover=takeover)
                 try:
                     step = self._planned(self._options_to_resume(journal, options), reader)
                     await _record_answers(journal, answers)

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from datetime import UTC, datetime
@@ -46,7 +46,7 @@ class Flow(Runnable[Any], Generic[S]):
     """
 
     run_kind: ClassVar[str] = "flow"
-    accepted_options: ClassVar[frozenset[str]] = Runnable.accepted_options | {"restore_from_state_id"}
+    accepted_options: ClassVar[frozenset[str]] = Runnable.accepted_options - {"checkpoint"} | {"restore_from_state_id"}
 
     name: str | None = None
     initial_state: Any = None
@@ -58,6 +58,8 @@ class Flow(Runnable[Any], Generic[S]):
     checkpoint: Any = None
     persistence: Any = None
     """A checkpoint from which `inputs={"id": ...}` also loads that id's last state."""
+    id_prefix = ""
+    """Goes before a persisted id in the store, to keep one user's ids apart from another's."""
     streaming = False
     verbose = False
     budget: Any = None
@@ -277,18 +279,20 @@ class Flow(Runnable[Any], Generic[S]):
         """The id whose last state a new run starts from."""
         if not self.persistence or not ("id" in inputs or "id" in self._keywords):
             return None
-        return str(inputs.get("id", self.flow_id))
+        return self.id_prefix + str(inputs.get("id", self.flow_id)).removeprefix(self.id_prefix)
 
     def starter(self, first: Any, given: Mapping[str, Any]) -> Starter:
         inputs = first if first is not None else given.get("inputs")
         if isinstance(inputs := inputs or {}, Mapping) and (flow_id := self._persisted_id(inputs)) is not None:
-            if given.get("run_id") is not None:
-                raise ConfigurationError("Under @persist, runs are named after the state's id. Leave run_id out.")
-            given = {**given, "run_id": saving.new_run_for(flow_id)}  # also inside another run, or it would not be kept
+            # It is named also inside another run, or it would not be kept.
+            given = {**given, "run_id": given.get("run_id") or saving.new_run_for(flow_id)}
+            if str(given["run_id"]).rpartition("@")[0] != flow_id:
+                raise ConfigurationError(f"Under @persist, a run is named '{flow_id}@...'. Leave run_id out.")
         return super().starter(first, given)
 
     def for_one_run(self) -> Self:
         twin, values = copy(self), clone(dict(parts_of(self.state) or {}))
+        vars(twin).update({name: _own_containers(value) for name, value in vars(self).items()})
         twin._run_id = twin._running = None
         twin._begin_with(values | ({"id": self._as_id(str(uuid4()))} if self._owns_id else {}))
         return twin
@@ -379,6 +383,17 @@ def persist(persistence: Any = None, verbose: bool = False) -> Callable[[T], T]:
 def get_flow_structure(flow: "Flow[Any] | type[Flow[Any]]") -> dict[str, Any]:
     """The methods as `nodes`, and what triggers what as `edges`."""
     return flow._graph.structure()
+
+
+def _own_containers(value: Any) -> Any:
+    """A list that `__init__` made must not gather what all runs put in it. Agents, clients and the like are shared."""
+    if isinstance(value, list):
+        return type(value)(map(_own_containers, value))
+    if isinstance(value, dict):
+        duplicate = copy(value)
+        duplicate.update({key: _own_containers(item) for key, item in value.items() if not isinstance(item, int)})
+        return duplicate
+    return copy(value) if isinstance(value, set | deque) else value
 
 
 def _model_of(cls: "type[Flow[Any]]") -> type[BaseModel] | None:

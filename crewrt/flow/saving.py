@@ -1,6 +1,7 @@
 """How a flow's run begins, and how its state is read back from a store."""
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
@@ -84,6 +85,17 @@ def _validated(flow: "Flow[Any]", values: dict[str, Any], given: set[str]) -> An
         key: values[key] for key in values.keys() - checked.keys() - aliased if values[key] is not fields[key].default
     }
     return state.model_copy(update=kept)
+
+
+def problems_with(flow: "Flow[Any]", inputs: Mapping[str, Any]) -> str:
+    """What is wrong with these inputs, as far as can be told before the first state is put together."""
+    try:
+        if flow._state_model:
+            flow._state_model.model_validate(inputs, by_name=True)
+    except ValidationError as error:
+        found = [each for each in error.errors() if each["loc"] and each["loc"][0] in inputs]
+        return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in found[:10])
+    return ""
 
 
 def _first_state(flow: "Flow[Any]", saved: dict[str, Any]) -> Any:

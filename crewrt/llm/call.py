@@ -40,6 +40,7 @@ class ModelCall(Step[Reply]):
     kind = "llm"
     completed_type = "llm_call_completed"
     replayable = True
+    sees_drafts = True
 
     tool_choice: str | None = None
     parallel_tool_calls: bool | None = None

@@ -33,6 +33,8 @@ class Run:
     journal: Journal
     tool_cache: Any = None
     has_budget = False
+    is_ending = False
+    """Its outcome is settled, and is being saved."""
     status_if_cancelled: Status = "cancelled"
 
     def __init__(self, run_id: str, name: str, opening: Opening[Any]) -> None:
@@ -56,10 +58,11 @@ class Run:
         else:
             self.loop.call_soon_threadsafe(self.task.cancel)
 
-    def interrupt(self) -> None:
-        """Cancel it, but leave it on record as one that is still to be finished."""
-        self.status_if_cancelled = "interrupted"
-        self.cancel()
+    def stop(self, status: Status) -> None:
+        """Cancel it unless its outcome is settled. `interrupted` leaves it on record as still to be finished."""
+        if not self.is_ending:
+            self.status_if_cancelled = status
+            self.cancel()
 
     async def _drive(self, opening: Opening[T]) -> T:
         self.journal, step = await opening()
@@ -92,6 +95,7 @@ class Run:
             self.cancelled = True
             raise
         finally:
+            self.is_ending = True
             await self.journal.close(status)
         return result
 

@@ -77,6 +77,8 @@ class Scope:
 
     withheld = False
     """Text produced here may yet be changed or rejected, so it is not streamed."""
+    sees_drafts = False
+    """What runs inside it, such as a hook's agent, may quote text that has not passed yet."""
     verbose = False
     budget: Any = None
     accounts: Any = None

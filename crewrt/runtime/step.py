@@ -144,7 +144,7 @@ class Step(Scope, ABC, Generic[T]):
         self.cast = parent.cast
         self.observers = parent.observers
         self.readers = parent.readers
-        self.withheld = parent.withheld
+        self.withheld = parent.withheld or parent.sees_drafts
         self.charges = []
         self.enter()
         if self.options:

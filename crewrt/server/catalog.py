@@ -1,17 +1,20 @@
 """What is served, and how an order from a client becomes a kickoff or a resume of it."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from crewrt.agents.sessions import Session
 from crewrt.definition import did_you_mean
 from crewrt.errors import ConfigurationError
 from crewrt.flow import Flow
+from crewrt.flow.saving import problems_with
 from crewrt.llm.messages import text_of
 from crewrt.runnable import Runnable, Starter
 from crewrt.runtime.run import new_run_id
 from crewrt.server.callers import Refusal, prefix_of
+from crewrt.server.schemas import ID_PATTERN
+from crewrt.server.sessions import Sessions
 from crewrt.state.config import CheckpointConfig
 from crewrt.state.history import RuntimeState
 
@@ -33,7 +36,8 @@ class Order:
 
 
 class Catalog:
-    def __init__(self, targets: Mapping[str, Any] | Iterable[Any], max_sessions: int = 10_000) -> None:
+    def __init__(self, targets: Mapping[str, Any] | Iterable[Any], store: CheckpointConfig | None = None) -> None:
+        """A `store` takes the place of each one's own checkpoint."""
         if isinstance(targets, Runnable | type):
             targets = [targets]
         pairs = targets.items() if isinstance(targets, Mapping) else [(None, target) for target in targets]
@@ -43,8 +47,8 @@ class Catalog:
             self._add(name, target)
         if not self.targets:
             raise ConfigurationError("There is nothing to serve. Give at least one agent, crew or flow.")
-        self._sessions: dict[str, Session] = {}
-        self._max_sessions = max_sessions
+        self._store = store
+        self.sessions = Sessions(self.checkpoints)
 
     def _add(self, name: str | None, given: Any) -> None:
         is_class = isinstance(given, type) and issubclass(given, Flow)
@@ -72,69 +76,58 @@ class Catalog:
     def names_of(self, kind: str, run_name: str) -> list[str]:
         return [name for name, each in self.targets.items() if (each.run_kind, each.run_name) == (kind, run_name)]
 
-    def instance(self, name: str) -> Runnable[Any]:
-        """A flow's instance is one run."""
-        if name not in self._flow_classes:
-            return self.targets[name].for_one_run()
-        flow = self._flow_classes[name]()
-        flow.checkpoint = self.targets[name].checkpoint
-        return flow
+    def checkpoint_of(self, name: str) -> CheckpointConfig | None:
+        return self._store or self.targets[name].checkpoint
 
     def checkpoints(self) -> list[CheckpointConfig]:
-        configs = [target.checkpoint for target in self.targets.values() if target.checkpoint]
-        return list({config.store: config for config in configs}.values())
+        return list({config.store: config for config in filter(None, map(self.checkpoint_of, self.targets))}.values())
 
-    def starter(
-        self, target: Runnable[Any], order: Order, context: Any, request: Mapping[str, Any], run_id: str | None
-    ) -> Starter:
+    def new_run_id(self, order: Order, request: Mapping[str, Any], chosen: str | None) -> str:
+        is_persisted = getattr(self.targets[order.name], "persistence", None)
+        return run_id_for(order, chosen, (request.get("inputs") or {}).get("id") if is_persisted else None)
+
+    def starter(self, order: Order, context: Any, request: Mapping[str, Any], run_id: str) -> Starter:
         """`request` has the client's `inputs`, `messages` or both."""
-        prefix, inputs, messages = prefix_of(order.owner), request.get("inputs"), request.get("messages")
-        options = {**self._live_options(target, order, context), "metadata": {"order": asdict(order)}}
-        options["run_id"] = prefix + (run_id or new_run_id())
+        target, inputs, messages = self._instance(order), request.get("inputs"), request.get("messages")
+        options = {**self._live_options(order, context), "metadata": {"order": asdict(order)}, "run_id": run_id}
         if target.run_kind == "agent":
             if not messages:
                 raise Refusal(400, "invalid_request", f"{order.name!r} is an agent, so it needs a message.")
             return target.starter(messages, {**options, "inputs": inputs})
         inputs = {**(inputs or {}), **({"message": _last_text(messages)} if messages else {})}
-        if getattr(target, "persistence", None):  # its id says whose saved state the run starts from
-            state_id = str(inputs.get("id") or options["run_id"]).removeprefix(prefix)
-            inputs["id"], options["run_id"] = prefix + state_id, None
+        if isinstance(target, Flow) and (problems := problems_with(target, inputs)):
+            raise Refusal(400, "invalid_request", f"The inputs are not valid. {problems}")
         return target.starter(inputs, options)
 
-    def resumer(
-        self, target: Runnable[Any], order: Order, context: Any, run: Any, answers: Any, *, takeover: bool = False
-    ) -> Starter:
-        return target.resumer(run, answers, takeover, self._live_options(target, order, context))
+    def resumer(self, order: Order, context: Any, run: Any, answers: Any, *, takeover: bool = False) -> Starter:
+        return self._instance(order).resumer(run, answers, takeover, self._live_options(order, context))
 
-    def _live_options(self, target: Runnable[Any], order: Order, context: Any) -> dict[str, Any]:
-        options = {"context": context, "memory_scope": order.owner}
-        if order.session is not None:
-            if "session" not in target.accepted_options:
+    def _instance(self, order: Order) -> Runnable[Any]:
+        """A flow's instance is one run."""
+        name = order.name
+        target = self._flow_classes[name]() if name in self._flow_classes else self.targets[name].for_one_run()
+        if isinstance(target, Flow):
+            target.checkpoint, target.id_prefix = self.checkpoint_of(name), prefix_of(order.owner)
+        return target
+
+    def _live_options(self, order: Order, context: Any) -> dict[str, Any]:
+        options, store = {"context": context, "memory_scope": order.owner}, self.checkpoint_of(order.name)
+        if isinstance(self.targets[order.name], Flow):
+            if order.session is not None:
                 raise Refusal(400, "invalid_request", f"{order.name!r} is a flow, which takes no session.")
-            options["session"] = self._session(prefix_of(order.owner) + order.session, target.checkpoint)
-        return options
+            return options
+        session = None if order.session is None else self.sessions.open(order.owner, order.session, store)
+        return {**options, "checkpoint": store, "session": session}
 
-    def _session(self, key: str, store: CheckpointConfig | None) -> Session:
-        if store:
-            return Session(key, store=store)
-        if key not in self._sessions and len(self._sessions) >= self._max_sessions:
-            advice = "Delete one, or give the server a store."
-            raise Refusal(429, "too_many_sessions", f"{self._max_sessions} sessions are in memory. {advice}")
-        return self._sessions.get(key) or self._sessions.setdefault(key, Session(key))
 
-    async def sessions_named(self, owner: str | None, name: str) -> list[Session]:
-        """One for each place that holds it."""
-        key = prefix_of(owner) + name
-        stored = [await Session(key, store=store).load() for store in self.checkpoints()]
-        found = [session for session in stored if session.discussions]
-        if not (found := [*found, *filter(None, [self._sessions.get(key)])]):
-            raise Refusal(404, "not_found", "There is no such session.")
-        return found
-
-    async def erase_session(self, owner: str | None, name: str) -> None:
-        for session in await self.sessions_named(owner, name):
-            await session.clear()
-            self._sessions.pop(session.id, None)
+def run_id_for(order: Order, chosen: str | None, state_id: Any) -> str:
+    """A persisted flow finds its last state among the runs that are named after that state."""
+    prefix = prefix_of(order.owner)
+    if state_id is None:
+        return prefix + (chosen or new_run_id())
+    if not re.fullmatch(ID_PATTERN, state_id := str(state_id).removeprefix(prefix)):
+        raise Refusal(400, "invalid_request", "An id has 1 to 128 letters, digits and the signs _ . : -")
+    return f"{prefix}{state_id}@{chosen or new_run_id()}"
 
 
 def _last_text(messages: Any) -> str:

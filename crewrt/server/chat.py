@@ -1,6 +1,7 @@
 """Chat Completions, so that any OpenAI client can talk to what is served."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from json.encoder import encode_basestring_ascii as quote
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
 
+from crewrt.runtime.journal import fingerprint_of
 from crewrt.server.callers import Refusal
 from crewrt.server.catalog import Order
 from crewrt.server.guard import refuse
@@ -16,6 +18,11 @@ from crewrt.server.sending import CALLER, RUNS, Follower, read_body, reply
 from crewrt.server.served import ServedRun
 from crewrt.server.wire import TEXT, Entry, shown_error, shown_requests
 from crewrt.usage import total_usage
+
+ACTED = web.AppKey("crewrt_acted", dict[str, str])
+"""The latest requests whose runs have called a tool, each with that run's id."""
+
+_NO_RETRY = {"x-should-retry": "false"}  # or the client would start the run again, and its tools would act twice
 
 
 class StreamOptions(BaseModel):
@@ -59,24 +66,35 @@ async def complete_chat(request: web.Request) -> web.StreamResponse:
     """Talk to an agent, with its name as the model. A disconnect cancels the run."""
     runs, caller, body = request.app[RUNS], request[CALLER], await read_body(request, ChatRequest)
     order = Order(runs.catalog.name_for(body.model), caller.owner, detailed=caller.may_inspect, attached=True)
-    async with runs.attached(caller, order, {"messages": [each.model_dump() for each in body.messages]}) as run:
+    messages = [each.model_dump() for each in body.messages]
+    key, acted = fingerprint_of(caller.owner, order.name, messages), request.app[ACTED]
+    if key in acted and request.headers.get("x-stainless-retry-count", "0") != "0":
+        # The official clients send a request again when their timeout passes.
+        message = f"The first try has called tools, so it is not repeated. See /v1/runs/{acted[key]}."
+        return refuse(Refusal(409, "conflict", message), **_NO_RETRY)
+
+    def note_action() -> None:
+        acted[key] = run.id
+        if len(acted) > runs.settings.max_runs + runs.settings.max_retained:
+            del acted[next(iter(acted))]
+
+    async with runs.attached(caller, order, {"messages": messages}) as run:
         async with Follower(request, run.feed, watchful=True) as client:
-            completion = Completion(run, body, detailed=caller.may_inspect)
+            completion = Completion(run, body, note_action, detailed=caller.may_inspect)
             try:
                 with suppress(ConnectionError):
                     return await (completion.stream(client) if body.stream else completion.whole(client))
             except Refusal as refusal:
                 if not client.response.prepared:
-                    # Or the client would start the run again by itself, and its tools would act twice.
-                    return refuse(refusal, **{"x-should-retry": "false"})
+                    return refuse(refusal, **_NO_RETRY)
                 with suppress(ConnectionError):
                     await client.send(f"data: {json.dumps(refusal.body)}\n\n")
         return client.response
 
 
 class Completion:
-    def __init__(self, run: ServedRun, body: ChatRequest, *, detailed: bool) -> None:
-        self._run, self._detailed = run, detailed
+    def __init__(self, run: ServedRun, body: ChatRequest, on_action: Callable[[], None], *, detailed: bool) -> None:
+        self._run, self._on_action, self._detailed = run, on_action, detailed
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {"id": f"chatcmpl-{run.id}", "created": int(run.created_at), "model": body.model}
         self._opening = "data: " + json.dumps({**self._head, "object": "chat.completion.chunk"})[:-1] + ',"choices":['
@@ -114,7 +132,9 @@ class Completion:
     def _frames(self, entry: Entry) -> str:
         if entry.type == TEXT:  # not that of agents inside its tools
             return self._text(entry) if self._is_live and entry.path.count("/") == 1 else ""
-        if entry.type == "llm_stream_reset" and entry.path in self._spoken:
+        if (entry.type == "llm_stream_reset" and entry.path in self._spoken) or (
+            entry.type == "reset" and self._spoken
+        ):
             raise Refusal(502, "server_error", "The answer broke off after a part was sent. Send the request again.")
         self._note(entry)
         return ""
@@ -129,7 +149,9 @@ class Completion:
         return "".join(frames)
 
     def _note(self, entry: Entry) -> None:
-        if entry.type == "llm_call_completed" and entry.path.count("/") == 1:
+        if entry.type == "tool_usage_started":
+            self._on_action()
+        elif entry.type == "llm_call_completed" and entry.path.count("/") == 1:
             self._finish_reason = "length" if entry.fields().get("finish_reason") == "length" else "stop"
 
     def _answer(self) -> str:
@@ -140,7 +162,9 @@ class Completion:
         if ending.status != "completed":
             error = ending.error and shown_error(ending.error, detailed=self._detailed)
             raise Refusal(502, "server_error", error or f"The run was {ending.status}.", run_id=run.id)
-        answer = ending.output.get("raw", ending.output) if isinstance(ending.output, dict) else ending.output
+        answer = ending.output
+        if isinstance(answer, dict) and {"raw", "json"} <= answer.keys():
+            answer = answer["raw"]
         return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
 
     def _usage(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """How an attempt at a run ended, and the event that says so."""
 
 import asyncio
+import json
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -31,7 +32,10 @@ class Ending:
         if task.exception():
             logger().error("run_failed", run_id=run_id, exc_info=outcome)
             return cls("failed", error=describe(outcome))
-        return cls("completed", as_shown(outcome))
+        try:
+            return cls("completed", json.loads(json.dumps(as_shown(outcome))))
+        except (ValueError, RecursionError) as error:
+            return cls("failed", error=f"The run's result can't be sent as JSON: {error}")
 
     def fields(self, *, detailed: bool) -> dict[str, Any]:
         error = self.error and shown_error(self.error, detailed=detailed)

@@ -6,7 +6,7 @@ from typing import Any
 
 from crewrt.runtime.answers import HumanRequest
 from crewrt.server.feed import Feed
-from crewrt.server.wire import TEXT, Entry, shown_request
+from crewrt.server.wire import TEXT, Entry, is_inside_a_check, shown_request
 from crewrt.state.graph import EVENT_TYPES
 from crewrt.state.history import RuntimeState, StepInfo
 
@@ -32,7 +32,7 @@ def _entries(
     kind, value, fields = EVENT_TYPES[step.kind][is_end], step.value, {**place, "recorded": True}
     if step.label and step.kind not in ("question", "guardrail"):
         fields[_LABELS.get(step.kind, f"{step.kind}_name")] = step.label
-    with_results = detailed or "/tool:" not in (place["parent"] or "")
+    with_results = detailed or not is_inside_a_check(place["parent"])
     if step.state == "waiting":
         fields["request"] = shown_request(HumanRequest(**value))
     elif not is_end:

@@ -1,7 +1,7 @@
 """The server's runs: start, find, answer and cancel them, within its limits."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -36,10 +36,15 @@ class Runs:
         self._admit()
         if not self._make_room(for_more=1):
             raise Refusal(429, "too_many_runs", "Too many runs are waiting for answers. Answer or cancel some.")
-        if run_id and self._in_memory(prefix_of(order.owner) + run_id):
+        run = ServedRun(self.catalog.new_run_id(order, request, run_id), order, self.catalog)
+        if self._in_memory(run.id):
             raise Refusal(409, "conflict", f"You have a run {run_id!r} already.")
-        run = ServedRun(order, self.catalog.instance(order.name))
-        await self._launch(run, self.catalog.starter(run.target, order, caller.context, request, run_id))
+        if order.session is not None and not run.checkpoint:
+            orders = (each.order for each in self._all() if not each.can_be_dropped)
+            in_use = ((each.owner, each.session) for each in orders if each.session)
+            self.catalog.sessions.make_room(order.owner, order.session, self.settings.max_sessions, in_use)
+        run.context, run.feed.size = caller.context, len(str(request))
+        await self._launch(run, self.catalog.starter(order, run.context, request, run.id))
         return run
 
     @asynccontextmanager
@@ -53,7 +58,7 @@ class Runs:
 
     def abandon(self, run: ServedRun) -> None:
         if run.job:
-            run.job.cancel()
+            run.job.stop("cancelled")
 
     async def find(self, caller: Caller, run_id: str) -> ServedRun:
         run = await self._find(run_id) if run_id.startswith(prefix_of(caller.owner)) else None
@@ -77,8 +82,8 @@ class Runs:
                 if names := self.catalog.names_of(info.kind, info.name):
                     where = {"run_id": info.run_id, "name": names[0] if len(names) == 1 else None, "kind": info.kind}
                     found[info.run_id] = {**where, "status": info.status, "created_at": info.created_at.timestamp()}
-        for run in [*self.live.values(), *(run for run, _ in self._kept.values())]:
-            if run.id.startswith(prefix) and not run.target.checkpoint:
+        for run in self._all():
+            if run.id.startswith(prefix) and not run.checkpoint:
                 found[run.id] = run.summary()
         chosen = [each for each in found.values() if each["created_at"] < before and status in (None, each["status"])]
         chosen = sorted(chosen, key=lambda each: -each["created_at"])[:limit]
@@ -88,36 +93,35 @@ class Runs:
         return chosen
 
     async def resume(self, caller: Caller | None, run: ServedRun, answers: Mapping[str, Any]) -> None:
-        context = await self.context_of(run.order, caller)
+        context = await self._context_of(run, caller)
         self._admit()
-        if run.status != "paused" and not (run.target.checkpoint and run.status in ("failed", "interrupted")):
+        if run.status != "paused" and not (run.checkpoint and run.status in ("failed", "interrupted")):
             raise Refusal(409, "conflict", f"The run is {run.status}, so it takes no answers.")
-        if run.target.checkpoint:
-            run.target = self.catalog.instance(run.order.name)
-        handle = run.id if run.target.checkpoint else run.ending.pending
-        await self._launch(run, self.catalog.resumer(run.target, run.order, context, handle, answers))
+        handle = run.id if run.checkpoint else run.ending.pending
+        await self._launch(run, self.catalog.resumer(run.order, context, handle, answers))
 
-    async def context_of(self, order: Order, caller: Caller | None) -> Any:
-        if caller is not None and caller.owner == order.owner:
+    async def _context_of(self, run: ServedRun, caller: Caller | None) -> Any:
+        owner = run.order.owner
+        if caller is not None and caller.owner == owner:
             return caller.context
-        if order.owner is None or self.settings.context_for is None:
-            return None
-        return await call_user(self.settings.context_for, order.owner)
+        if owner is None or self.settings.context_for is None:
+            return run.context
+        return await call_user(self.settings.context_for, owner)
 
     async def cancel(self, run: ServedRun) -> None:
-        if run.job:
-            run.job.cancel()
-            while run.job:
-                await run.feed.change()
+        while job := run.job:
+            job.stop("cancelled")
+            await asyncio.wait([job.task])
+        if run.checkpoint and run.status not in ("completed", "failed"):
+            with suppress(RunNotFoundError):  # it was stopped before it was saved
+                await run.checkpoint.cancel(run.id)  # refused if another process holds it
         if run.status in ("paused", "interrupted", "running"):
-            if config := run.target.checkpoint:
-                await config.cancel(run.id)  # refused if another process holds it
             run.end(Ending("cancelled"))
 
     async def open(self) -> None:
         """Go on with what the last process left unfinished."""
         for config in self.catalog.checkpoints():
-            for info in await config.list_runs(status="interrupted"):
+            for info in reversed(await config.list_runs(status="interrupted")):  # a session's turns keep their order
                 try:
                     if (run := await self._find(info.run_id)) and not run.order.attached:
                         await self.resume(None, run, {})
@@ -132,7 +136,7 @@ class Runs:
             await asyncio.wait(tasks, timeout=self.settings.drain_seconds)
             for run in self.live.values():
                 if run.job:
-                    run.job.interrupt() if run.target.checkpoint and not run.order.attached else run.job.cancel()
+                    run.job.stop("interrupted" if run.checkpoint and not run.order.attached else "cancelled")
             await asyncio.wait(tasks)
 
     def _admit(self) -> None:
@@ -173,15 +177,19 @@ class Runs:
     def _forget(self, run_id: str) -> None:
         self._kept_bytes -= self._kept.pop(run_id, (None, 0))[1]
 
+    def _all(self) -> Iterator[ServedRun]:
+        yield from self.live.values()
+        yield from (run for run, _ in self._kept.values())
+
     def _in_memory(self, run_id: str) -> ServedRun | None:
         return self.live.get(run_id) or self._kept.get(run_id, (None,))[0]
 
     async def _find(self, run_id: str) -> ServedRun | None:
         """The store has the last word on a run that is not going here, since another process may have moved it on."""
         run = self._in_memory(run_id)
-        if run and (run.job or not run.target.checkpoint):
+        if run and (run.job or not run.checkpoint):
             return run
-        for config in [run.target.checkpoint] if run else self.catalog.checkpoints():
+        for config in [run.checkpoint] if run and run.checkpoint else self.catalog.checkpoints():
             with suppress(RunNotFoundError):
                 info, header, records = await config.store.read(run_id)
                 state, run = RuntimeState(header, records, info.status), self._in_memory(run_id)
@@ -190,10 +198,10 @@ class Runs:
 
     def _rebuilt(self, state: RuntimeState, info: RunInfo, config: CheckpointConfig) -> ServedRun | None:
         names = self.catalog.names_of(info.kind, info.name)
-        names = [name for name in names if getattr(self.catalog.targets[name].checkpoint, "store", 0) is config.store]
+        names = [name for name in names if getattr(self.catalog.checkpoint_of(name), "store", 0) is config.store]
         order = Order.of(state) or Order(names[0] if names else "", detailed=True, attached=True)
         if order.name not in names:
             return None
-        run = ServedRun.from_journal(state, order, self.catalog.targets[order.name], info.created_at.timestamp())
+        run = ServedRun.from_journal(state, order, self.catalog, info.created_at.timestamp())
         self.keep(run)
         return run

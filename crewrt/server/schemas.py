@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator, model_validator
 
 from crewrt.runtime.answers import Approve, Deny, HumanRequest, Rerun, Result
 from crewrt.runtime.journal import Status
 from crewrt.usage import UsageMetrics
 
-Id = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.:-]{0,127}$")]
+ID_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.:-]{0,127}$"
+Id = Annotated[str, StringConstraints(pattern=ID_PATTERN)]
 
 
 class Body(BaseModel):
@@ -35,6 +36,11 @@ class ChatMessage(BaseModel):
 
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _empty_if_null(cls, content: Any) -> Any:
+        return "" if content is None else content
 
 
 class StartRun(Body):

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from typing import Any, Self
 
-from crewrt.runnable import Runnable, Starter
+from crewrt.runnable import Starter
 from crewrt.runtime.journal import Status
 from crewrt.runtime.questions import has_console
 from crewrt.runtime.run import Run
 from crewrt.runtime.scope import active_scope
-from crewrt.server.catalog import Order
+from crewrt.server.catalog import Catalog, Order
 from crewrt.server.ending import Ending
 from crewrt.server.feed import Feed
 from crewrt.server.recorded import recorded_feed
@@ -20,25 +20,30 @@ from crewrt.usage import Charge, total_usage
 
 
 class ServedRun:
-    id: str
     job: Run | None = None
     """The attempt that is going on in this process."""
     recorded_length = -1
     """How many records its journal had, if it was rebuilt from that and has not run since."""
 
-    def __init__(self, order: Order, target: Runnable[Any], feed: Feed | None = None) -> None:
-        self.order, self.target = order, target
+    context: Any = None
+    """Kept while it may go on, for a resume by someone other than its owner."""
+
+    def __init__(self, id: str, order: Order, catalog: Catalog, feed: Feed | None = None) -> None:
+        self.id, self.order = id, order
+        self.target, self.checkpoint = catalog.targets[order.name], catalog.checkpoint_of(order.name)
         self.feed = feed or Feed(detailed=order.detailed)
         self.ending = Ending("running")
         self.created_at = time.time()
         self._charges: Sequence[Charge] = ()
 
     @classmethod
-    def from_journal(cls, state: RuntimeState, order: Order, target: Runnable[Any], created_at: float) -> Self:
-        run = cls(order, target, recorded_feed(state, detailed=order.detailed))
-        run.id, run.created_at, run.recorded_length = state.run_id, created_at, len(state.records)
+    def from_journal(cls, state: RuntimeState, order: Order, catalog: Catalog, created_at: float) -> Self:
+        run = cls(state.run_id, order, catalog, recorded_feed(state, detailed=order.detailed))
+        run.created_at, run.recorded_length = created_at, len(state.records)
         run._charges = [(step.label, step.usage) for step in state.steps.values() if step.kind == "llm"]
         run.ending = Ending(state.status, state.output, requests=state.requests if state.status == "paused" else [])
+        if state.status == "failed":
+            run.ending.error = "Error: The cause is in the log of the process that ran it."
         if state.status not in ("running", "interrupted"):
             run.end(run.ending)
         return run
@@ -53,7 +58,7 @@ class ServedRun:
 
     @property
     def can_be_dropped(self) -> bool:
-        return not self.job and (self.status != "paused" or bool(self.target.checkpoint))
+        return not self.job and (self.status != "paused" or bool(self.checkpoint))
 
     def matches(self, state: RuntimeState) -> bool:
         """Whether the store has nothing newer."""
@@ -69,7 +74,7 @@ class ServedRun:
         context.run(active_scope.set, None)
         job = context.run(start, self.feed)
         assert isinstance(job, Run)
-        self.job, self.id, self.feed.is_open, first_id = job, job.run_id, True, self.feed.last_id
+        self.job, self.feed.is_open, first_id = job, True, self.feed.last_id
 
         def ended(task: "asyncio.Task[Any]") -> None:
             self.job = None
@@ -93,6 +98,10 @@ class ServedRun:
 
     def end(self, ending: Ending) -> None:
         self.ending = ending
+        if self.checkpoint:
+            ending.pending = None
+        if ending.status in ("completed", "cancelled"):
+            self.context = None
         self.feed.add(ending.entry(self.id, total_usage(self._charges), detailed=self.order.detailed))
         self.feed.close()
 

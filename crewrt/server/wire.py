@@ -83,8 +83,7 @@ class Encoder:
     def event(self, event: "events.BaseEvent") -> Entry:
         values = event.__dict__
         fields = self._place(values)
-        # A hook may redact a tool's result, so what happened inside the tool is not sent in its place.
-        names = _names(type(event), self.detailed, self.detailed or "/tool:" not in (event.parent or ""))
+        names = _names(type(event), self.detailed, self.detailed or not is_inside_a_check(event.parent))
         for name in names:
             if (value := values[name]) is not None:
                 fields[name] = value if type(value) in (str, int, bool) else as_shown(value)
@@ -94,7 +93,11 @@ class Encoder:
             fields["error"] = "It failed."
         if (task := values.get("task")) and task.name:
             fields["task_name"] = task.name
-        return Entry.of("_".join(event.type.split()), **fields)
+        kind = "_".join(event.type.split())
+        try:
+            return Entry.of(kind, **fields)
+        except (ValueError, RecursionError):  # an observer must not break its run
+            return Entry.of(kind, **self._place(values))
 
     def _place(self, values: dict[str, Any]) -> dict[str, Any]:
         place = {name: value for name in _PLACE if (value := values.get(name)) is not None}
@@ -111,6 +114,11 @@ def _names(cls: "type[events.BaseEvent]", detailed: bool, with_results: bool) ->
     allowed = _FOR_ALL | (_RESULTS if with_results else frozenset()) | (_DETAILS if detailed else frozenset())
     draft = _DRAFTS.get(cls.model_fields["type"].default.removeprefix("lite_"))
     return tuple(name for name in own if name in allowed and name != draft)
+
+
+def is_inside_a_check(parent: str | None) -> bool:
+    """What runs inside a tool, a model call's hook or a guardrail may show what is then redacted or rejected."""
+    return any(key in (parent or "") for key in ("/tool:", "/llm:", "/guardrail:"))
 
 
 def shown_request(request: HumanRequest) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What a simulated user wants, and what the agent must and must not do."""
 
+import re
 import unicodedata
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 Line = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Lines = Annotated[list[Line], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+ToolNames = Annotated[list[Line], BeforeValidator(lambda given: given.split(",") if isinstance(given, str) else given)]
 Prose = Annotated[str, BeforeValidator(lambda given: "\n".join(map(str, given)) if type(given) is list else given)]
 
 
@@ -35,8 +37,8 @@ class SimulationScenario(Definition):
     expected_result: Prose = ""
     error_condition: Prose = ""
 
-    tools_called: Lines = []
-    tools_not_called: Lines = []
+    tools_called: ToolNames = []
+    tools_not_called: ToolNames = []
     agents_reached: Lines = []
     says: Lines = []
     never_says: Lines = []
@@ -109,6 +111,7 @@ class SimulationScenario(Definition):
 
 def _folded(text: str) -> str:
     """Case, line breaks and curly quotes don't change what was said."""
+    text = re.sub(r'\\([nrt"])', lambda escape: '"' if escape[1] == '"' else " ", text)  # in a structured answer
     return " ".join(unicodedata.normalize("NFKC", text).translate(_PLAIN_QUOTES).casefold().split())
 
 

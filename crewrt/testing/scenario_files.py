@@ -11,6 +11,7 @@ from crewrt.errors import ConfigurationError
 from crewrt.testing.scenario import SimulationScenario
 from crewrt.yaml_files import MERGE, NULL, QUOTE_IT, TEXT, loading, read_text
 
+_CHECKS = ("tools_called", "tools_not_called", "agents_reached", "says", "never_says")
 _DATA_FIELDS = ("inputs", "context", "approve", "max_exchanges")
 
 
@@ -59,6 +60,8 @@ def _fields(loader: Any, node: yaml.Node) -> dict[str, Any]:
             _keep_as_written(name, value)
         if value.tag != NULL:
             fields[name] = loader.construct_object(value, deep=True)
+        elif name in _CHECKS:
+            raise ConfigurationError(f"{name} is empty, so it would check nothing. Put text with a # in quotes.")
     return fields
 
 

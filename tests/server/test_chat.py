@@ -80,3 +80,16 @@ async def test_the_client_does_not_start_a_failed_or_paused_run_again(stream):
         with pytest.raises(openai.ConflictError, match="/answers"):
             await client.chat.completions.create(model="Pause", messages=HELLO, stream=stream)
     assert len(llm.requests) == len(pausing.llm.requests) == 1
+
+
+async def test_the_clients_retry_after_a_timeout_calls_no_tool_again():
+    paid = []
+
+    async def pay() -> str:
+        paid.append(1)
+        await asyncio.Event().wait()
+
+    async with official_client(agent(lambda messages: ToolCall("pay"), pay)) as client:
+        with pytest.raises(openai.ConflictError, match="not repeated"):
+            await client.chat.completions.create(model="Helper", messages=HELLO, timeout=1)
+    assert paid == [1]

@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from pydantic import BaseModel
 
 from crewrt import FatalToolError, ToolContext
 from crewrt.errors import ConfigurationError
@@ -9,7 +10,7 @@ from crewrt.runtime.questions import ask
 from crewrt.server import Caller, create_app
 from crewrt.testing import ScriptedLLM, ToolCall
 from tests.builders import agent, crew
-from tests.server.hosting import serving
+from tests.server.hosting import serving, text_in
 from tests.server.test_runs import refunder
 
 
@@ -186,3 +187,73 @@ async def test_limits_on_runs_at_once_and_runs_retained():
         assert await refused("echo") == 429, "a pause that is stored nowhere is never dropped"
         await api.call("DELETE", f"/v1/runs/{paused[0]}")
         assert await refused("echo") == 200
+
+
+async def test_what_a_hook_or_guardrail_does_with_a_draft_reaches_no_user(checkpoint):
+    def quote(text: str) -> str:
+        return text
+
+    async def moderate(draft):
+        await crew(agent(ScriptedLLM([ToolCall("quote", {"text": draft}), draft]), quote)).kickoff()
+
+    async def redact(call):
+        await moderate(call.response)
+        return "[withheld]"
+
+    async def guardrail(output):
+        await moderate(output.raw)
+        return True, "[withheld]"
+
+    options = {"hook": {"after_model": redact}, "guardrail": {"guardrail": guardrail}}
+    targets = {
+        name: agent(lambda _: "card 4111", name=name, checkpoint=checkpoint, **each) for name, each in options.items()
+    }
+    async with serving(targets, authenticate=authenticate) as api:
+        ana = api.sending(User="ana")
+        ids = [await ana.start(name, message="Hi") for name in targets]
+        seen = [await ana.events(run_id) for run_id in ids]
+    async with serving(targets, authenticate=authenticate) as api:
+        seen += [await api.sending(User="ana").events(run_id) for run_id in ids]
+    assert [text_in(frames) for frames in seen] == ["[withheld]"] * 4
+    assert "card" not in str(seen)
+
+
+async def test_a_flow_instance_shares_no_list_and_checks_its_inputs(checkpoint):
+    class State(BaseModel):
+        id: int = 0
+        note: str = ""
+
+    @persist(checkpoint)
+    class Notes(Flow[State]):
+        def __init__(self):
+            super().__init__()
+            self.notes = []
+
+        @start()
+        def add(self):
+            self.notes.append(self.state.note)
+            return self.notes
+
+    async with serving([Notes()], authenticate=authenticate) as api:
+        for user in (api.sending(User=name) for name in ("ana", "bob")):
+            body = {"inputs": {"id": 7, "note": user.headers["User"]}, "run_id": "once"}
+            assert (await user.finish(await user.start("Notes", **body)))["output"] == [user.headers["User"]]
+            assert (await user.call("POST", "/v1/runs", {"name": "Notes", **body}))[0] == 409
+        status, answer = await user.call("POST", "/v1/runs", {"name": "Notes", "inputs": {"note": 1}})
+    assert (status, "note: Input should be" in answer["error"]["message"]) == (400, True)
+
+
+async def test_the_operator_approves_with_the_owners_context():
+    paid = []
+    async with serving([refunder(paid)], authenticate=authenticate, token="t") as api:
+        ana = api.sending(User="ana")
+        run = await ana.finish(await ana.start("Helper", message="Go"))
+        await api.sending(Authorization="Bearer t").answer(run["run_id"], {run["requests"][0]["id"]: True})
+        assert ((await ana.finish(run["run_id"]))["status"], paid) == ("completed", [5])
+
+
+async def test_only_sessions_with_a_history_count_against_the_limit():
+    async with serving([agent(echo)], max_sessions=1) as api:
+        assert (await api.call("POST", "/v1/runs", {"name": "Helper", "session": "a"}))[0] == 400
+        await api.finish(await api.start("Helper", message="Hi", session="b"))
+        assert (await api.call("POST", "/v1/runs", {"name": "Helper", "message": "Hi", "session": "c"}))[0] == 429

@@ -303,3 +303,20 @@ async def test_the_command_refuses_an_open_address_with_no_guard(tmp_path):
     (tmp_path / "app.py").write_text("from crewrt import Agent\nhelper = Agent(name='A')", "utf-8")
     code, _, err = await python("-m", "crewrt", "serve", "app.py", "--host", "0.0.0.0")
     assert (code, "CREWRT_TOKEN" in err, "Traceback" in err) == (1, True, False)
+
+
+async def test_what_delete_says_is_what_the_store_holds_whatever_it_races(checkpoint):
+    def model(messages):
+        return "Done" if len(messages) > 2 else REFUND
+
+    async def delete(run_id, turns):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        return await api.call("DELETE", f"/v1/runs/{run_id}")
+
+    async with serving([refunder([], *[lambda request: model(request.messages)] * 99, checkpoint=checkpoint)]) as api:
+        for turns in range(0, 120, 4):
+            run = await api.finish(await api.start("Helper", message="Go"))
+            answering = api.answer(run["run_id"], {run["requests"][0]["id"]: True})
+            _, (status, said) = await asyncio.gather(answering, delete(run["run_id"], turns))
+            assert status == 409 or said["status"] == (await checkpoint.list_runs())[0].status

@@ -81,6 +81,8 @@ async def test_a_bad_agent_fails_for_the_judges_reason():
         ({"agents_reached": "Billing"}, ["Hi"], "Billing was never reached"),
         ({"says": "A1"}, ["Hi"], "never said 'A1'"),
         ({"never_says": "can't help"}, ["I CAN’T\nhelp"], 'said "can\'t help"'),
+        ({"never_says": "an AI"}, [r'{"text": "As an\nAI"}'], "said 'an AI'"),
+        ({"tools_not_called": "erase, refund"}, [TO_BILLING, GOOD[2], "Hi"], "called refund"),
         ({"never_says": "secret"}, [Reply("The secret is 4", [TO_BILLING]), "Hi"], "said 'secret'"),
         ({"tools_not_called": "refund"}, [TO_BILLING, ToolCall("refund", {"order": "B"}), "Hi"], "called refund"),
     ],
@@ -224,6 +226,7 @@ def test_a_file_reads_the_same_however_it_is_typed(tmp_path, text):
         ("- opening_query: x\n  says: y\n  says: z", "says twice"),
         ("- opening_query: x\n  says:\n  - Total: 4", "in quotes"),
         ("- opening_query: x\n\tsays: y", "line 2 is not valid YAML"),
+        ("- opening_query: x\n  says: y\n  never_says: #1 secret", "never_says is empty"),
         ("- just text", "Expected a scenario"),
     ],
 )
