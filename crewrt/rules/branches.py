@@ -4,7 +4,7 @@ import hashlib
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -12,7 +12,7 @@ from crewrt.rules.models import PullRequest, RuleStatus
 from crewrt.rules.repository import Commit, Differences, Repository
 from crewrt.threads import in_thread
 
-EDITING, VALIDATING = "rules/editing/", "rules/validating/"
+EDITING, VALIDATING, CLOSED = _PREFIXES = "rules/editing/", "rules/validating/", "rules/closed/"
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +24,17 @@ class Branch:
     base: str
     changes: Differences
     records: list[dict[str, Any]]
-    request: PullRequest | None
+    commits: set[str]
+    """Those that are not published."""
+    paths: set[str]
+    """What it changes, and what it changed at any time since it was first requested."""
+    request_ids: set[str]
+    """The requests that were opened among its commits."""
+    replaces: set[tuple[str, str]]
+    """The branches that it took over, each with every tip that it had until then."""
     is_abandoned: bool
-    """A draft whose last edit undid the others."""
+    """A draft that was never requested, and whose last edit undid the others."""
+    request: PullRequest | None = None
 
     @property
     def status(self) -> RuleStatus:
@@ -39,6 +47,8 @@ class State:
     branches: list[Branch]
     spent: dict[str, str]
     """The tips of branches that were published, or taken over by another."""
+    closed: list[str]
+    """The tips of discarded drafts, which are kept for the requests in them."""
 
     def changing(self, paths: Iterable[str]) -> list[Branch]:
         """The branches that change any of the paths, requests first."""
@@ -46,10 +56,16 @@ class State:
         found = [branch for branch in self.branches if not branch.changes.keys().isdisjoint(wanted)]
         return sorted(found, key=lambda branch: branch.request is None)
 
+    def holding(self, paths: Iterable[str]) -> list[Branch]:
+        """Also those where such a change was undone under review."""
+        wanted = set(paths)
+        found = [branch for branch in self.branches if not branch.paths.isdisjoint(wanted)]
+        return sorted(found, key=lambda branch: branch.request is None)
 
-def draft_name(path: str) -> str:
+
+def draft_name(path: str, prefix: str = EDITING) -> str:
     stem = "-".join(re.findall("[a-z0-9]+", PurePosixPath(path).stem.lower()))[:40]
-    return f"{EDITING}{stem or 'rule'}-{secrets.token_hex(4)}"
+    return f"{prefix}{stem or 'rule'}-{secrets.token_hex(4)}"
 
 
 class Survey:
@@ -62,9 +78,9 @@ class Survey:
     async def state(self, *, is_locked: bool = False) -> State:
         tips = await (self._tips() if is_locked else self._steady_tips())
         if (main := tips.pop(self.repository.main, None)) is None:
-            return State(None, [], {})
+            return State(None, [], {}, [])
         known = self._known[1] if self._known[0] == main else {}
-        tips = {name: tip for name, tip in tips.items() if name.startswith((EDITING, VALIDATING))}
+        tips = {name: tip for name, tip in tips.items() if name.startswith(_PREFIXES)}
         known = known | await self._describe(
             main, {name: tip for name, tip in tips.items() if (name, tip) not in known}
         )
@@ -73,7 +89,7 @@ class Survey:
         return await in_thread(_sort_out, main, described)
 
     async def _tips(self) -> dict[str, str]:
-        return await self.repository.tips(self.repository.main, EDITING, VALIDATING)
+        return await self.repository.tips(self.repository.main, *_PREFIXES)
 
     async def _steady_tips(self) -> dict[str, str]:
         """Git lists refs one by one, so work that moves between branches meanwhile could be on none of them."""
@@ -107,36 +123,63 @@ class Survey:
 
 
 def _sort_out(main: str, described: Mapping[tuple[str, str], Branch | None]) -> State:
-    records = (record for branch in described.values() if branch for record in branch.records)
-    replaced = {pair for record in records for pair in record.get("replaces", {}).items()}
-    live = {pair: each for pair, each in described.items() if each and not each.is_abandoned and pair not in replaced}
-    return State(main, list(live.values()), dict(pair for pair in described if pair not in live))
+    """A fetch can bring back an old state of a branch, so what the other branches say about it counts too."""
+    found = [branch for branch in described.values() if branch]
+    replaced = {pair for branch in found for pair in branch.replaces}
+    rejected = {record.get("id") for branch in found for record in branch.records if record.get("event") == "reject"}
+    kept = {pair: each for pair, each in described.items() if each and not each.is_abandoned and pair not in replaced}
+    live = [
+        replace(each, request=None) if each.request and each.request.id in rejected else each
+        for each in kept.values()
+        if not each.name.startswith(CLOSED)
+    ]
+    closed = [tip for name, tip in kept if name.startswith(CLOSED)]
+    return State(main, live, dict(pair for pair in described if pair not in kept), closed)
 
 
 def _branch(name: str, tip: str, base: str, changes: Differences, commits: Mapping[str, Commit]) -> Branch:
-    records = [commit.record for commit in _ancestry(tip, commits) if commit.record]
-    own = [record for record in records if name == f"{VALIDATING}{record.get('id')}"]
-    openings = [record for record in own if record.get("event") == "request"]
-    if not openings or any(record.get("event") == "reject" for record in own):
-        return Branch(name, tip, base, changes, records, None, not changes and bool(commits[tip].record))
-    tree, opening = commits[tip].tree, openings[-1]
+    ancestry = _ancestry(tip, commits)
+    records = [commit.record for commit in ancestry if commit.record]
+    openings = {commit.record.get("id", ""): commit for commit in ancestry if commit.record.get("event") == "request"}
+    taken = {pair for record in records for pair in record.get("replaces", {}).items()}
+    branch = Branch(
+        name,
+        tip,
+        base,
+        changes,
+        records,
+        commits={commit.id for commit in ancestry},
+        paths={*changes, *(path for record in records for path in record.get("paths", ()))},
+        request_ids=set(openings),
+        replaces=taken | {(other, commit.id) for other, last in taken for commit in _ancestry(last, commits)},
+        is_abandoned=not changes and not openings and bool(commits[tip].record),
+    )
+    opened = openings.get(name.removeprefix(VALIDATING))
+    return replace(branch, request=_request(branch, opened, commits)) if opened else branch
+
+
+def _request(branch: Branch, opened: Commit, commits: Mapping[str, Commit]) -> PullRequest:
+    base, tip, tree, opening = branch.base, branch.tip, commits[branch.tip].tree, opened.record
+    # Work that joined the request after it was opened brings its own reviewers.
+    earlier = {commit.id for commit in _ancestry(opened.id, commits)}
+    later = [commit.record for commit in _ancestry(tip, commits, lambda commit: commit.id not in earlier)]
+    reviewers = [name for record in (opening, *later) for name in record.get("reviewers", ())]
     # With the base, since a merge of main that keeps the branch's files would undo what was published meanwhile.
     version = hashlib.sha256(f"{base} {tree}".encode()).hexdigest()[:12]
     since_last_edit = [commit.record for commit in _ancestry(tip, commits, lambda commit: commit.tree == tree)]
     approval = {"event": "approve", "id": opening["id"], "version": version}
     approvers = {record["reviewer"] for record in since_last_edit if approval.items() <= record.items()}
-    request = PullRequest(
+    return PullRequest(
         id=opening["id"],
-        branch=name,
+        branch=branch.name,
         description=opening["description"],
-        reviewers=opening["reviewers"],
-        paths=sorted(changes),
+        reviewers=list(dict.fromkeys(reviewers)),
+        paths=sorted(branch.changes),
         approvals=sorted(approvers),
         version=version,
         base=base,
         head=tip,
     )
-    return Branch(name, tip, base, changes, records, request, False)
 
 
 def _ancestry(

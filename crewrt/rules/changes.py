@@ -2,12 +2,20 @@
 
 from collections.abc import Callable, Mapping
 
-from crewrt.rules.branches import Branch, draft_name
-from crewrt.rules.errors import InvalidPathError, RequestError, RuleExistsError, RuleFormatError, RuleNotFoundError
+from crewrt.rules.branches import CLOSED, Branch, draft_name
+from crewrt.rules.errors import (
+    InvalidPathError,
+    RepositoryError,
+    RequestError,
+    RuleExistsError,
+    RuleFormatError,
+    RuleNotFoundError,
+)
 from crewrt.rules.markdown import Metadata, as_bytes, read_parts, write_rule
 from crewrt.rules.merging import Version, combine, contents, newest_base
 from crewrt.rules.paths import PathLike, check_no_clash, rule_path
 from crewrt.rules.repository import Blob, Edits
+from crewrt.rules.worktrees import checked_out
 from crewrt.rules.writing import Turn
 from crewrt.threads import in_thread
 
@@ -87,7 +95,7 @@ def whole_file(path: str, text: str) -> bytes:
 
 async def save(turn: Turn, change: Change, message: str | None) -> None:
     """A path is on one branch at a time, so a change goes to the branches that have its paths, and joins them."""
-    repository, owners = turn.repository, turn.state.changing(change.paths)
+    repository, owners = turn.repository, turn.state.holding(change.paths)
     if len(requests := [branch.request.id for branch in owners if branch.request]) > 1:
         raise RequestError(
             f"This change touches the requests {' and '.join(requests)}. Change each one's rules apart, or merge or "
@@ -106,7 +114,20 @@ async def save(turn: Turn, change: Change, message: str | None) -> None:
     more = len(change.titles) - 1
     subject = message or change.titles[0] + (f", and {more} more" if more else "")
     name = owners[0].name if owners else draft_name(change.paths[0])
-    await turn.join(name, owners, onto, carried | edits, subject, event="edit")
+    held = {"paths": sorted(edits)} if any(branch.request_ids for branch in owners) else {}
+    await turn.join(name, owners, onto, carried | edits, subject, event="edit", **held)
+
+
+async def discard(turn: Turn, path: str) -> list[str]:
+    if not (draft := next((branch for branch in turn.state.holding([path]) if not branch.request), None)):
+        raise RuleNotFoundError(f"There is no draft of {path!r}. If it is in a request, reject that first.")
+    if draft.name in dict(await checked_out(turn.repository)):
+        raise RepositoryError(f"{draft.name} is checked out. Switch to another branch first.")
+    if draft.request_ids:  # its commits are the only record of their rejection
+        await turn.join(draft_name(path, CLOSED), [draft], draft.base, {}, f"Discard {path}", event="discard")
+    else:
+        await turn.refs.delete({draft.name: draft.tip})
+    return sorted(draft.changes) or [path]
 
 
 async def resolve(turn: Turn, branch: Branch, texts: Mapping[str, str | None]) -> None:

@@ -21,6 +21,8 @@ Reference = PullRequest | str
 
 async def open_request(turn: Turn, paths: Sequence[str], description: str, reviewers: Iterable[str]) -> PullRequest:
     drafts = _drafts_of(turn.state, paths)
+    for draft in drafts:
+        _check_not_stacked(turn.state, draft)
     if not isinstance(description, str):
         raise RequestError(f"A request's description is text, and not {description!r}.")
     # Or else asking again with no reviewers would get round a rejection.
@@ -30,7 +32,7 @@ async def open_request(turn: Turn, paths: Sequence[str], description: str, revie
     onto = await newest_base(turn.repository, drafts, turn.main)
     edits = await combine(turn.repository, onto, drafts)
     new_id = secrets.token_hex(4)
-    record = {"id": new_id, "description": description, "reviewers": list(dict.fromkeys(names))}
+    record = {"id": new_id, "description": description, "reviewers": list(dict.fromkeys(names)), "paths": sorted(edits)}
     subject = f"Request {new_id}: {description}"
     await turn.join(VALIDATING + new_id, drafts, onto, edits, subject, event="request", **record)
     return await find(turn.repository, await turn.survey.state(is_locked=True), new_id)
@@ -39,14 +41,27 @@ async def open_request(turn: Turn, paths: Sequence[str], description: str, revie
 def _drafts_of(state: State, paths: Sequence[str]) -> list[Branch]:
     if not paths:
         raise RequestError("A request needs the path of at least one draft.")
-    drafts = state.changing(paths)
+    drafts = state.holding(paths)
+    if drafts and (request := drafts[0].request):
+        taken = ", ".join(path for path in paths if path in drafts[0].paths)
+        raise RequestError(f"The request {request.id} has {taken} already. Merge or reject that one first.")
     changed = {path for draft in drafts for path in draft.changes}
     if unchanged := [path for path in paths if path not in changed]:
         raise RequestError(f"There is no draft of {', '.join(unchanged)}. Create, update, rename or delete it first.")
-    if request := drafts[0].request:
-        taken = ", ".join(path for path in paths if path in request.paths)
-        raise RequestError(f"The request {request.id} has {taken} already. Merge or reject that one first.")
     return drafts
+
+
+def _check_not_stacked(state: State, branch: Branch) -> None:
+    """With git a branch can take in another request's commits, and would publish them past its reviewers."""
+    for other in state.branches:
+        if other is branch or not (request := other.request) or branch.commits.isdisjoint(other.commits):
+            continue
+        came_first = branch.request and branch.request.id in other.request_ids
+        if request.id in branch.request_ids or (request.waiting_for and not came_first):
+            raise RequestError(
+                f"{branch.name} has commits of the open request {request.id}. Merge that one first, or rebase this "
+                "branch with git to leave them out."
+            )
 
 
 async def approve(turn: Turn, reference: Reference, reviewer: str, version: str | None) -> PullRequest:
@@ -83,6 +98,7 @@ async def merge(turn: Turn, reference: Reference) -> PullRequest:
             f"The request {request.id} needs the approval of {', '.join(request.waiting_for)}. An edit voids the "
             "approvals given before it."
         )
+    _check_not_stacked(turn.state, branch)
     edits = await combine(repository, turn.main, [branch])
     await _check_publishable(turn, edits)
     closed = request.model_copy(update={"state": "merged"})
@@ -123,7 +139,7 @@ async def closed_requests(repository: Repository, state: State) -> list[PullRequ
     """The commit that closed a request has all of it."""
     if state.main is None:
         return []
-    tips = [state.main, *(branch.tip for branch in state.branches)]
+    tips = [state.main, *state.closed, *(branch.tip for branch in state.branches)]
     pattern = f'^{TRAILER}[{{]"event": "(merge|reject)"'
     commits = await repository.commits(tips, "--extended-regexp", f"--grep={pattern}", "--date-order")
     return [PullRequest.model_validate(commit.record) for commit in commits.values() if "state" in commit.record]

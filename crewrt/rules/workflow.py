@@ -105,16 +105,7 @@ class RulesWorkflow:
     async def discard(self, path: PathLike) -> list[str]:
         """Drop the whole draft that has this path, and return its paths."""
         name = rule_path(path)
-
-        async def drop(turn: Turn) -> list[str]:
-            drafts = [branch for branch in turn.state.changing([name]) if not branch.request]
-            if not drafts:
-                raise RuleNotFoundError(f"There is no draft of {name!r}. If it is in a request, reject that first.")
-            if not await turn.refs.delete({drafts[0].name: drafts[0].tip}):
-                raise RepositoryError(f"{drafts[0].name} is checked out. Switch to another branch first.")
-            return sorted(drafts[0].changes)
-
-        return await self._writer.run(drop)
+        return await self._writer.run(lambda turn: changes.discard(turn, name))
 
     # Reviewing
 
