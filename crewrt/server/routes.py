@@ -1,5 +1,6 @@
 """The handlers for runs and sessions. Their docstrings go in the OpenAPI document."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +10,7 @@ from crewrt.llm.messages import text_of
 from crewrt.pricing import cost_of
 from crewrt.runtime.answers import settle
 from crewrt.runtime.journal import as_shown
-from crewrt.server.callers import Refusal
+from crewrt.server.callers import Caller, Refusal
 from crewrt.server.catalog import Order
 from crewrt.server.guard import public
 from crewrt.server.schemas import Answers, ListCalls, ListRuns, StartRun, as_answer
@@ -55,18 +56,23 @@ async def cancel_run(request: web.Request) -> web.Response:
 async def answer_run(request: web.Request) -> web.Response:
     """Answer some or all of a paused run's requests, and resume it."""
     caller, body, run = request[CALLER], await read_body(request, Answers), await _run(request)
+    await request.app[RUNS].resume(caller, run, checked_answers(caller, run, body.answers))
+    return _view(request, run)
+
+
+def checked_answers(caller: Caller, run: ServedRun, sent: Mapping[str, Any]) -> dict[str, Any]:
+    """What a client sent, as `resume` takes it, if each answer fits an open request and is theirs to give."""
     waiting, answers = {each.id: each for each in run.ending.requests}, {}
-    if body.answers and run.status != "paused":
+    if sent and run.status != "paused":
         raise Refusal(409, "conflict", f"The run is {run.status}, so it takes no answers.")
-    for request_id, given in body.answers.items():
+    for request_id, given in sent.items():
         if (asked := waiting.get(request_id)) is None:
             raise Refusal(400, "invalid_request", f"No such request is open. The open ones are {list(waiting)}.")
         if asked.kind != "question" and not caller.may_approve:
             raise Refusal(403, "forbidden", "You may answer questions, but not approve, deny or review.")
         answers[request_id] = as_answer(asked, given)
         settle(asked, answers[request_id])
-    await request.app[RUNS].resume(caller, run, answers)
-    return _view(request, run)
+    return answers
 
 
 async def follow_run(request: web.Request) -> web.StreamResponse:
@@ -109,7 +115,7 @@ async def list_calls(request: web.Request) -> web.Response:
 async def get_session(request: web.Request) -> web.Response:
     """What was said in one of the caller's sessions."""
     name = request.match_info["session"]
-    sessions = await request.app[RUNS].catalog.sessions_named(request[CALLER].owner, name)
+    sessions = await request.app[RUNS].catalog.sessions.find(request[CALLER].owner, name)
     said = [message for session in sessions for message in await session.main.transcript()]
     messages = [
         {"role": message["role"], "content": text_of(message["content"])}
@@ -121,7 +127,7 @@ async def get_session(request: web.Request) -> web.Response:
 
 async def delete_session(request: web.Request) -> web.Response:
     """Erase one of the caller's sessions."""
-    await request.app[RUNS].catalog.erase_session(request[CALLER].owner, request.match_info["session"])
+    await request.app[RUNS].catalog.sessions.erase(request[CALLER].owner, request.match_info["session"])
     return web.Response(status=204)
 
 
