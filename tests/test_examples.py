@@ -37,7 +37,12 @@ SCRIPTS = {
 }
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "docs" / "examples").glob("*.py")), ids=lambda path: path.stem)
+# tests/server/test_streams.py serves these on real sockets.
+WEB_APPS = ("aiohttp_sse", "fastapi_sse", "fastapi_websocket")
+PROGRAMS = [path for path in sorted((ROOT / "docs" / "examples").glob("*.py")) if path.stem not in WEB_APPS]
+
+
+@pytest.mark.parametrize("example", PROGRAMS, ids=lambda path: path.stem)
 async def test_an_example_runs(example, server, tmp_path):
     replies, printed = SCRIPTS[example.stem]
     server.script(*replies)
