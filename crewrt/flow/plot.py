@@ -55,10 +55,12 @@ def to_html(structure: Mapping[str, Any]) -> str:
     page = Template(files("crewrt.flow").joinpath("plot.html").read_text("utf-8"))
     count = len(structure["nodes"])
     summary = f"{count:,} method{'s' * (count != 1)}"
-    return page.substitute(name=_escape(structure["name"]), summary=summary, graph=_svg(Diagram(structure)))
+    return page.substitute(name=_escape(structure["name"]), summary=summary, graph=to_svg(structure))
 
 
-def _svg(diagram: Diagram) -> str:
+def to_svg(structure: Mapping[str, Any]) -> str:
+    """The graph alone. The page that holds it gives it styles, arrowheads and the `#person` badge."""
+    diagram = Diagram(structure)
     level = levels(diagram.shapes, ((arrow.source, arrow.target) for arrow in diagram.arrows), diagram.starts)
     arrows = _with_jumps(diagram, level)
     slots = {shape: Slot(2 * level[shape], *_size(shape)) for shape in diagram.shapes}  # odd rows are for labels
@@ -137,7 +139,8 @@ def _node(shape: Shape, slot: Slot) -> str:
     title = _escape(f"{shape.text}: {shape.description}" if shape.description else shape.text)
     kinds = shape.kind + " entry" * ("start" in shape.roles)
     place = f"translate({slot.x:.1f} {slot.y:.1f})"
-    return f'<g id="{shape.id}" class="node {kinds}" transform="{place}"><title>{title}</title>{body}</g>'
+    method = f' data-method="{_escape(shape.text)}"' if shape.kind in _METHODS else ""
+    return f'<g id="{shape.id}" class="node {kinds}"{method} transform="{place}"><title>{title}</title>{body}</g>'
 
 
 def _edge(arrow: Arrow, chain: list[Slot], layout: Layout) -> str:
