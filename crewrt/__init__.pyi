@@ -62,5 +62,6 @@ from .state.config import CheckpointConfig as CheckpointConfig
 from .state.graph import EventNode as EventNode, EventRecord as EventRecord
 from .state.history import RuntimeState as RuntimeState
 from .state.jsonl import JsonProvider as JsonProvider
+from .state.postgres import PostgresProvider as PostgresProvider
 from .state.sqlite import SqliteProvider as SqliteProvider
 from .usage import UsageMetrics as UsageMetrics

@@ -135,6 +135,14 @@ class CheckpointError(FatalError):
     """A run could not be saved or loaded."""
 
 
+class StoreUnavailableError(CheckpointError):
+    """The database can't be reached for now."""
+
+
+class SchedulerUnavailableError(CrewrtError):
+    """Temporal can't be reached for now."""
+
+
 class RunNotFoundError(CheckpointError, LookupError):
     """The store holds no run with that id."""
 

@@ -67,6 +67,11 @@ def as_checkpoint(given: Any) -> Any:
     )
 
 
+def check_run_id(run_id: object) -> None:
+    if run_id is not None and not (isinstance(run_id, str) and 0 < len(run_id) <= 512 and run_id.isprintable()):
+        raise ConfigurationError(f"A run_id is printable text of 1 to 512 characters, but got {run_id!r:.80}.")
+
+
 class Runnable(Generic[T]):
     """A subclass plans its top step; the rest is here."""
 
@@ -189,8 +194,7 @@ class Runnable(Generic[T]):
         if first is not None and options.setdefault(self.first_option, first) is not first:
             raise TypeError(f"kickoff got {self.first_option!r} twice.")
         run_id, config = options.pop("run_id", None), as_checkpoint(options.pop("checkpoint", self.checkpoint))
-        if run_id is not None and not (isinstance(run_id, str) and 0 < len(run_id) <= 512 and run_id.isprintable()):
-            raise ConfigurationError(f"A run_id is printable text of 1 to 512 characters, but got {run_id!r:.80}.")
+        check_run_id(run_id)
         if not isinstance(options.get("inputs", {}), Mapping):
             raise ConfigurationError("inputs must map placeholder names to values, as in inputs={'topic': 'bees'}.")
 

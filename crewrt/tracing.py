@@ -70,13 +70,13 @@ class Tracing:
     def __init__(self, tracer: trace.Tracer, capture_content: bool) -> None:
         self._tracer, self._with_content, self._is_on = tracer, capture_content, True
         self._open: dict[tuple[object, str | None], _Open] = {}
-        event_bus._shared.connect(self, (events.StepStartedEvent, events.StepEndedEvent))
+        self._detach = event_bus.attach(self, events.StepStartedEvent, events.StepEndedEvent)
 
     def uninstrument(self) -> None:
         """Start no more spans. Those that are open end with their steps."""
         self._is_on = False
         if not self._open:
-            event_bus._shared.disconnect(self)
+            self._detach()
 
     def __enter__(self) -> Self:
         return self

@@ -7,6 +7,7 @@ import pytest
 from crewrt import CheckpointConfig, JsonProvider, SqliteProvider, event_bus
 from crewrt.events import BaseEvent
 from crewrt.hooks import clear_all_global_hooks
+from tests import services
 from tests.model_server import ModelServer
 
 # A shell starts background jobs with Ctrl-C ignored, which the processes that tests start would inherit.
@@ -45,9 +46,38 @@ def heard():
     event_bus.off(BaseEvent, hear)
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    with services.Postgres() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def temporal():
+    with services.Temporal() as running:
+        yield running
+
+
+@pytest.fixture
+def database(postgres):
+    """The address of an empty database."""
+    return postgres.new_database()
+
+
+@pytest.fixture(params=["sqlite", "json", "postgres"])
+def any_checkpoint(request, tmp_path):
+    if request.param == "postgres":
+        return CheckpointConfig(request.getfixturevalue("database"))
+    return _on_disk(request.param, tmp_path)
+
+
 @pytest.fixture(params=["sqlite", "json"])
 def checkpoint(request, tmp_path):
-    if request.param == "json":
+    return _on_disk(request.param, tmp_path)
+
+
+def _on_disk(kind, tmp_path):
+    if kind == "json":
         return CheckpointConfig(location=tmp_path / "store", provider=JsonProvider())
     return CheckpointConfig(location=tmp_path / "store" / "runs.db", provider=SqliteProvider())
 

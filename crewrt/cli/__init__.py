@@ -14,6 +14,7 @@ from crewrt.cli.run import run
 from crewrt.cli.runs import runs
 from crewrt.cli.serve import serve
 from crewrt.cli.simulate import simulate
+from crewrt.cli.worker import worker
 from crewrt.console import printable
 from crewrt.errors import CrewrtError
 
@@ -28,7 +29,7 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[chat, demo, digest, new, plot, rules, run, runs, serve, simulate],
+    commands=[chat, demo, digest, new, plot, rules, run, runs, serve, simulate, worker],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="crewrt")

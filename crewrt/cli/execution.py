@@ -18,6 +18,7 @@ from crewrt import console, state
 from crewrt.cli.targets import agents_in, load_target
 from crewrt.cli.view import View
 from crewrt.errors import CheckpointError, ConfigurationError, CrewrtError, HumanFeedbackPending, MissingInputError
+from crewrt.postgres import without_password
 from crewrt.runnable import Runnable
 from crewrt.runtime.stream import RunStream
 
@@ -122,7 +123,7 @@ class Execution:
             if request.output is not None:
                 lines.append("  " + request.output.replace("\n", "\n  "))
             if self.checkpoint:
-                store = ["--store", self.checkpoint.location] if self.checkpoint.location else []
+                store = ["--store", self.checkpoint.shown_location] if self.checkpoint.location else []
                 command = shlex.join(["crewrt", "runs", "answer", pending.run_id, request.id, *store])
                 lines += ["To answer:", *(f"  {command} {answer}" for answer in _ANSWERS[request.kind])]
         ending = self._how_to_resume() or "\nThe run was not saved. Run it on a terminal, or without --no-checkpoint."
@@ -142,7 +143,7 @@ class Execution:
     def _how_to_resume(self) -> str:
         if not (self.run_id and self.checkpoint):
             return ""
-        given = {"--resume": self.run_id, "--model": self.model, "--store": self.store}
+        given = {"--resume": self.run_id, "--model": self.model, "--store": self.store and without_password(self.store)}
         options = [word for option, value in given.items() if value for word in (option, value)]
         return f"\nTo continue:\n  {shlex.join(['crewrt', 'run', self.target, *options])}"
 

@@ -34,16 +34,17 @@ def on_store(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[...,
         default=".checkpoints",
         show_default=True,
         envvar="CREWRT_STORE",
-        type=click.Path(exists=True, path_type=Path),
-        help="The checkpoint's location: a SQLite file, or a folder.",
+        help="The checkpoint's location: a SQLite file, a folder, or a postgresql:// address.",
     )
     @wraps(command)
-    def run(store: Path, **options: Any) -> None:
+    def run(store: str, **options: Any) -> None:
         import asyncio
 
-        is_json = store.is_dir() and not (store / "runs.db").exists()
-        provider = crewrt.JsonProvider() if is_json else crewrt.SqliteProvider()
-        asyncio.run(command(crewrt.CheckpointConfig(store, provider=provider), **options))
+        if "://" not in store and not Path(store).exists():
+            raise click.BadParameter(f"{store!r} does not exist.", param_hint="--store")
+        is_json = Path(store).is_dir() and not Path(store, "runs.db").exists()
+        provider = {"provider": crewrt.JsonProvider()} if is_json else {}
+        asyncio.run(command(crewrt.CheckpointConfig(store, **provider), **options))
 
     return run
 

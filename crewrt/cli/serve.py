@@ -17,6 +17,8 @@ BACKLOG = 4096
 @click.option("--port", "-p", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks one.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any other needs CREWRT_TOKEN or authenticate.")
 @click.option("--store", envvar="CREWRT_STORE", help="Save the runs of whatever has no checkpoint of its own here.")
+@click.option("--temporal", metavar="HOST:PORT", help="Hand runs to workers. It needs a PostgreSQL --store.")
+@click.option("--task-queue", help="That of the workers.  [default: crewrt]")
 @click.option("--model", help="Use this model for every agent.")
 @click.option("--allow-host", "allowed_hosts", metavar="NAME", multiple=True, help="A name that clients reach it by.")
 @click.option("--allow-origin", "allowed_origins", metavar="URL", multiple=True, help="A site that may call it.")
@@ -39,7 +41,14 @@ def serve(target: str, port: int, host: str, store: str | None, model: str | Non
     from crewrt.cli.targets import load_app
     from crewrt.server import ServerSettings, create_app
 
+    temporal, task_queue = given.pop("temporal"), given.pop("task_queue")
+    if task_queue and not temporal:
+        raise click.UsageError("--task-queue needs --temporal.")
     targets, functions = load_app(target, model=model, store=store)
+    if temporal:
+        from crewrt.distributed import Fleet
+
+        given["fleet"] = Fleet(store, temporal, task_queue=task_queue or "crewrt")
     settings = {name: value for name, value in given.items() if value not in (None, ())}
     settings |= {**functions, "token": os.environ.get("CREWRT_TOKEN") or None}
     ServerSettings(**settings).check_reach(host)

@@ -162,6 +162,11 @@ class EventBus:
 
         return Subscription(run_id, buffer, connect)
 
+    def attach(self, receiver: "Callable[[BaseEvent], None]", *classes: "type[BaseEvent]") -> Callable[[], None]:
+        """Call it in each step's own task, by its `order`, and return what ends that. It must not block or raise."""
+        self._shared.connect(receiver, _event_classes(classes))
+        return lambda: self._shared.disconnect(receiver)
+
     def emit(self, source: object, event: "BaseEvent") -> None:
         """Send an event of your own. Inside a run it becomes one of that run's events."""
         from crewrt.runtime.scope import current_scope

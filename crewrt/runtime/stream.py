@@ -164,9 +164,11 @@ class RunStream(Generic[T]):
         if not (buffer.items or job.task.done()):
             buffer.arrived.clear()
             timer = None if patience is None else job.task.get_loop().call_later(patience, buffer.arrived.set)
-            await buffer.arrived.wait()
-            if timer:
-                timer.cancel()
+            try:
+                await buffer.arrived.wait()
+            finally:
+                if timer:
+                    timer.cancel()
         return None if job.task.done() and not buffer.items else buffer.drain()
 
 

@@ -37,7 +37,7 @@ def create_app(targets: Mapping[str, Any] | Iterable[Any], **settings: Any) -> w
     """Serve agents, crews and flows: a dict by name, or a list. `ServerSettings` has the keywords."""
     chosen = ServerSettings(**settings)
     app = web.Application(middlewares=[guard])
-    runs = app[RUNS] = Runs(Catalog(targets), chosen)
+    runs = app[RUNS] = chosen.fleet.serving(targets, chosen) if chosen.fleet else Runs(Catalog(targets), chosen)
     app[chat.ACTED] = {}
     for route in ROUTES:
         app.router.add_route(route.method, route.path, route.handler)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from crewrt.definition import did_you_mean
@@ -29,6 +29,10 @@ class Order:
     detailed: bool = False
     attached: bool = False
     """It ends with its client's connection, so nobody waits for it after a restart."""
+    has_context: bool = False
+
+    def renamed(self, name: str) -> Self:
+        return replace(self, name=name)
 
     @classmethod
     def of(cls, state: RuntimeState) -> Self | None:

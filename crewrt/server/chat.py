@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from crewrt.runtime.journal import fingerprint_of
 from crewrt.server.callers import Refusal
 from crewrt.server.catalog import Order
+from crewrt.server.ending import answer_in
 from crewrt.server.guard import refuse
 from crewrt.server.schemas import ChatMessage
 from crewrt.server.sending import CALLER, RUNS, Follower, read_body, reply
@@ -162,10 +163,7 @@ class Completion:
         if ending.status != "completed":
             error = ending.error and shown_error(ending.error, detailed=self._detailed)
             raise Refusal(502, "server_error", error or f"The run was {ending.status}.", run_id=run.id)
-        answer = ending.output
-        if isinstance(answer, dict) and {"raw", "json"} <= answer.keys():
-            answer = answer["raw"]
-        return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
+        return answer_in(ending.output)
 
     def _usage(self) -> dict[str, Any]:
         return total_usage(self._run.charges).model_dump(include={"prompt_tokens", "completion_tokens", "total_tokens"})

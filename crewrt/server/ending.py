@@ -14,6 +14,12 @@ from crewrt.server.wire import Entry, shown_error, shown_requests
 from crewrt.usage import UsageMetrics
 
 
+def answer_in(output: Any) -> str:
+    """A run's output as text."""
+    answer = output["raw"] if isinstance(output, dict) and {"raw", "json"} <= output.keys() else output
+    return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
+
+
 @dataclass(slots=True)
 class Ending:
     status: Status

@@ -13,6 +13,8 @@ from crewrt.errors import (
     MissingInputError,
     ResumeMismatchError,
     RunConflictError,
+    SchedulerUnavailableError,
+    StoreUnavailableError,
 )
 from crewrt.logs import logger
 from crewrt.server.callers import OPERATOR, Caller, Refusal
@@ -65,6 +67,9 @@ def as_refusal(error: Exception, caller: Caller | None) -> Refusal:
     detail = f" {error}" if caller and caller.may_inspect else ""
     if isinstance(error, RunConflictError | ResumeMismatchError):
         return Refusal(409, "conflict", f"The run exists already, or can't be continued as it stands.{detail}")
+    if isinstance(error, StoreUnavailableError | SchedulerUnavailableError):
+        logger().error("request_failed", reason=str(error))
+        return Refusal(503, "unavailable", f"A service that the server needs can't be reached. Try again.{detail}")
     if isinstance(error, MissingInputError):
         return Refusal(400, "invalid_request", f"These inputs are missing: {', '.join(error.names)}.")
     if isinstance(error, AnswerError):

@@ -17,13 +17,17 @@ def recorded_feed(state: RuntimeState, *, detailed: bool) -> Feed:
     # Its ids start from the clock, so that no id from before a restart is taken for one of them.
     feed = Feed(detailed=detailed, last_id=time.time_ns() // 1000)
     feed.add(Entry.of("reset", run_id=state.run_id))
+    for entry in recorded_entries(state, detailed=detailed):
+        feed.add(entry)
+    return feed
+
+
+def recorded_entries(state: RuntimeState, *, detailed: bool) -> Iterator[Entry]:
     for node in state.event_record:
         step = state.steps[node.event.path]
         if step.kind in EVENT_TYPES:
             place = {"run_id": state.run_id, "path": step.path, "parent": node.event.parent}
-            for entry in _entries(state, step, place, is_end=node.started is not None, detailed=detailed):
-                feed.add(entry)
-    return feed
+            yield from _entries(state, step, place, is_end=node.started is not None, detailed=detailed)
 
 
 def _entries(
@@ -36,7 +40,13 @@ def _entries(
     if step.state == "waiting":
         fields["request"] = shown_request(HumanRequest(**value))
     elif not is_end:
-        pass
+        if step.kind == "tool" and detailed:  # a hook may have changed them since
+            fields["tool_args"] = _arguments(state, step.path)
+    elif step.kind == "question":
+        asked = next(
+            record["value"] for record in state.records if (record["op"], record["path"]) == ("ask", step.path)
+        )
+        fields |= {"request": shown_request(HumanRequest(**asked)), "feedback": value.get("answer", value)}
     elif step.kind == "agent" and step.output and step.output["raw"]:
         yield Entry.of_texts(TEXT, [step.output["raw"]], **fields)
     elif step.kind == "llm":
@@ -48,3 +58,11 @@ def _entries(
     elif step.kind == "task" and with_results and (work := state.steps.get(f"{step.path}/agent")):
         fields["output"] = work.output
     yield Entry.of(kind, **fields, time=step.ended_at if is_end else step.started_at)
+
+
+def _arguments(state: RuntimeState, path: str) -> Any:
+    """The call at `tool:2.1` is the second in the reply at `llm:2`."""
+    parent, _, key = path.rpartition("/tool:")
+    turn, _, index = key.partition(".")
+    reply = state.steps.get(f"{parent}/llm:{turn}")
+    return reply.value["tool_calls"][int(index)]["arguments"] if reply and reply.value else None

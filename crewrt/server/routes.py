@@ -20,6 +20,8 @@ from crewrt.server.wire import Entry
 from crewrt.threads import in_thread
 from crewrt.usage import UsageMetrics
 
+_CALL_EVENTS = ("llm_call_started", "llm_call_completed")
+
 
 @public
 async def health(request: web.Request) -> web.Response:
@@ -37,8 +39,7 @@ async def start_run(request: web.Request) -> web.Response:
 
 async def list_runs(request: web.Request) -> web.Response:
     """The caller's runs, the newest first."""
-    query = read_query(request, ListRuns)
-    return reply({"runs": await request.app[RUNS].summaries(request[CALLER], query.limit, query.before, query.status)})
+    return reply({"runs": await request.app[RUNS].summaries(request[CALLER], read_query(request, ListRuns))})
 
 
 async def get_run(request: web.Request) -> web.Response:
@@ -98,16 +99,19 @@ async def follow_run(request: web.Request) -> web.StreamResponse:
 
 async def list_calls(request: web.Request) -> web.Response:
     """A run's model calls with their tokens and cost, and for those who may inspect, their prompts."""
-    run = await _run(request)
-    done = [entry.fields() for entry in run.feed.entries if entry.type == "llm_call_completed"]
-    prompts = dict(run.feed.prompts) if request[CALLER].may_inspect and read_query(request, ListCalls).prompts else {}
+    run, query = await _run(request), read_query(request, ListCalls)
+    wanted = [entry for entry in run.feed.entries if entry.type in _CALL_EVENTS and query.path in (None, entry.path)]
+    prompts = dict(run.feed.prompts) if request[CALLER].may_inspect and query.prompts else {}
 
     def priced(charges: list[Any]) -> dict[str, Any]:
-        calls = {call["path"]: {name: call[name] for name in ("path", "model", "usage")} for call in done}
-        for path, call in calls.items():
-            cost = cost_of([(call["model"], UsageMetrics(**call["usage"]))])
-            call.update(cost=cost, messages=as_shown(prompts.get(path)))
-        return {"calls": list(calls.values()), "cost": cost_of(charges)}
+        latest = {entry.path: entry for entry in wanted}
+        calls: list[dict[str, Any]] = [
+            {name: entry.fields().get(name) for name in ("path", "model", "usage")} for entry in latest.values()
+        ]
+        for call in calls:
+            cost = call["usage"] and cost_of([(call["model"], UsageMetrics(**call["usage"]))])
+            call.update(cost=cost, messages=as_shown(prompts.get(call["path"])))
+        return {"calls": calls, "cost": cost_of(charges)}
 
     return reply(await in_thread(priced, list(run.charges)))  # the price list takes half a second to load
 

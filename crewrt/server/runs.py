@@ -11,6 +11,7 @@ from crewrt.runnable import Starter
 from crewrt.server.callers import Caller, Refusal, prefix_of
 from crewrt.server.catalog import Catalog, Order
 from crewrt.server.ending import Ending
+from crewrt.server.schemas import ListRuns
 from crewrt.server.served import ServedRun
 from crewrt.server.settings import ServerSettings
 from crewrt.state.config import CheckpointConfig
@@ -74,23 +75,29 @@ class Runs:
                 await self.resume(caller, run, {})
         return run
 
-    async def summaries(self, caller: Caller, limit: int, before: float, status: str | None) -> list[dict[str, Any]]:
+    async def summaries(self, caller: Caller, query: ListRuns) -> list[dict[str, Any]]:
         prefix = prefix_of(caller.owner)
-        found: dict[str, dict[str, Any]] = {}
+        found = [run.summary() for run in self._all() if run.id.startswith(prefix) and not run.checkpoint]
         for config in self.catalog.checkpoints():
-            for info in await config.store.list_runs(prefix):
-                if names := self.catalog.names_of(info.kind, info.name):
-                    where = {"run_id": info.run_id, "name": names[0] if len(names) == 1 else None, "kind": info.kind}
-                    found[info.run_id] = {**where, "status": info.status, "created_at": info.created_at.timestamp()}
-        for run in self._all():
-            if run.id.startswith(prefix) and not run.checkpoint:
-                found[run.id] = run.summary()
-        chosen = [each for each in found.values() if each["created_at"] < before and status in (None, each["status"])]
-        chosen = sorted(chosen, key=lambda each: -each["created_at"])[:limit]
+            found += await self._stored_summaries(config, prefix, query)
+        chosen = sorted(filter(query.takes, found), key=lambda each: -each["created_at"])[: query.limit]
         for each in chosen:
             if each["name"] is None and (known := self._in_memory(each["run_id"]) or await self._find(each["run_id"])):
                 each["name"] = known.order.name
         return chosen
+
+    async def _stored_summaries(self, config: CheckpointConfig, prefix: str, query: ListRuns) -> list[dict[str, Any]]:
+        """A name is None where several that are served could have made the run."""
+        depth = query.limit
+        while True:
+            found = []
+            for info in (infos := await config.store.list_runs(prefix, depth)):
+                if names := self.catalog.names_of(info.kind, info.name):
+                    where = {"run_id": info.run_id, "name": names[0] if len(names) == 1 else None, "kind": info.kind}
+                    found.append({**where, "status": info.status, "created_at": info.created_at.timestamp()})
+            if len(infos) < depth or sum(map(query.takes, found)) >= query.limit:
+                return found
+            depth *= 10
 
     async def resume(self, caller: Caller | None, run: ServedRun, answers: Mapping[str, Any]) -> None:
         context = await self._context_of(run, caller)

@@ -70,6 +70,20 @@ class Answers(Body):
     )
 
 
+def as_json(answer: Any) -> Any:
+    """The reverse of `as_answer`."""
+    match answer:
+        case Approve(arguments):
+            return {"approve": True, "arguments": arguments}
+        case Deny(reason):
+            return {"deny": reason}
+        case Rerun():
+            return {"rerun": True}
+        case Result(value):
+            return {"result": value}
+    return answer
+
+
 def as_answer(request: HumanRequest, given: Any) -> Any:
     """What fits no form is left as it is, for `settle` to refuse."""
     if not isinstance(given, Mapping) or request.kind == "question":
@@ -93,9 +107,13 @@ class ListRuns(Body):
     before: float = Field(default=1e18, description="The `created_at` of the last run on the page before.")
     status: Status | None = None
 
+    def takes(self, summary: Mapping[str, Any]) -> bool:
+        return summary["created_at"] < self.before and self.status in (None, summary["status"])
+
 
 class ListCalls(Body):
     prompts: bool = False
+    path: str | None = Field(default=None, description="Only the call at this step.")
 
 
 class Started(BaseModel):
@@ -126,7 +144,7 @@ class RunView(RunSummary):
 class ModelCallView(BaseModel):
     path: str
     model: str
-    usage: UsageMetrics
+    usage: UsageMetrics | None = Field(description="Null unless the call has finished.")
     cost: float | None
     messages: list[dict[str, Any]] | None = Field(description="For those who may inspect, while it is in memory.")
 

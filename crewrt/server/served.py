@@ -32,7 +32,7 @@ class ServedRun:
         self.id, self.order = id, order
         self.target, self.checkpoint = catalog.targets[order.name], catalog.checkpoint_of(order.name)
         self.feed = feed or Feed(detailed=order.detailed)
-        self.ending = Ending("running")
+        self._ending = Ending("running")
         self.created_at = time.time()
         self._charges: Sequence[Charge] = ()
 
@@ -41,12 +41,17 @@ class ServedRun:
         run = cls(state.run_id, order, catalog, recorded_feed(state, detailed=order.detailed))
         run.created_at, run.recorded_length = created_at, len(state.records)
         run._charges = [(step.label, step.usage) for step in state.steps.values() if step.kind == "llm"]
-        run.ending = Ending(state.status, state.output, requests=state.requests if state.status == "paused" else [])
+        run._ending = Ending(state.status, state.output, requests=state.requests if state.status == "paused" else [])
         if state.status == "failed":
             run.ending.error = "Error: The cause is in the log of the process that ran it."
         if state.status not in ("running", "interrupted"):
             run.end(run.ending)
         return run
+
+    @property
+    def ending(self) -> Ending:
+        """Of its latest attempt."""
+        return self._ending
 
     @property
     def status(self) -> Status:
@@ -97,7 +102,7 @@ class ServedRun:
             task.result()
 
     def end(self, ending: Ending) -> None:
-        self.ending = ending
+        self._ending = ending
         if self.checkpoint:
             ending.pending = None
         if ending.status in ("completed", "cancelled"):

@@ -22,6 +22,8 @@ class ServerSettings(Definition):
     allowed_hosts: list[str] = []
     allowed_origins: list[str] = []
     inspector: bool = True
+    fleet: Any = None
+    """A `crewrt.distributed.Fleet`, whose workers then do the runs."""
 
     max_body_bytes: int = Field(default=4 * 2**20, ge=1)
     max_runs: int = Field(default=2_000, ge=1)

@@ -99,8 +99,7 @@ class _Reader:
 
 
 def _start_without_console(run: RunStream[Any]) -> Job:
-    if run._job is not None:  # its context is fixed, so it could ask the server's terminal for an approval
-        raise ConfigurationError("This run has started. Pass x.stream(...) itself, outside any `async with`.")
+    """One that has started already keeps its context."""
     context = copy_context()
     context.run(has_console.set, False)
     return context.run(run.start)

@@ -8,8 +8,10 @@ from typing import Any, Self
 
 from pydantic import Field, InstanceOf, field_validator, model_validator
 
+from crewrt import state
 from crewrt.definition import Definition, did_you_mean
 from crewrt.errors import ConfigurationError, RunConflictError, RunNotFoundError
+from crewrt.postgres import is_postgres, without_password
 from crewrt.runtime.answers import HumanRequest, open_requests, record_answers
 from crewrt.runtime.journal import Header, Journal, Status
 from crewrt.state.store import CheckpointProvider, RunInfo, Store
@@ -26,22 +28,18 @@ SAVING_EVENTS = (
 )
 
 
-def _sqlite() -> CheckpointProvider:
-    from crewrt.state.sqlite import SqliteProvider
-
-    return SqliteProvider()
-
-
 class CheckpointConfig(Definition):
-    location: str | None = None
-    """By default `.checkpoints` in the working folder."""
-    provider: InstanceOf[CheckpointProvider] = Field(default_factory=_sqlite)
+    location: str | None = Field(default=None, repr=False)
+    """A path, by default `.checkpoints` in the working folder; or a `postgresql://` address."""
+    provider: InstanceOf[CheckpointProvider] = Field(default_factory=lambda: state.SqliteProvider())  # noqa: PLW0108 - imported on first use
     on_events: list[str] | None = None
     """Save only at these events, not after each step. Tool starts and results are always saved."""
 
     _where: str = ""
 
     def __init__(self, location: "str | os.PathLike[str] | None" = None, **fields: Any) -> None:
+        if is_postgres(location):
+            fields.setdefault("provider", state.PostgresProvider())
         super().__init__(location=location, **fields)
 
     @field_validator("location", mode="before")
@@ -58,9 +56,18 @@ class CheckpointConfig(Definition):
                 )
         if self.location == ":memory:":
             raise ConfigurationError("A run with no checkpoint is kept in memory already. Leave checkpoint out.")
+        if "://" in (self.location or "") and isinstance(self.provider, state.SqliteProvider | state.JsonProvider):
+            raise ConfigurationError("A location is a path, or a postgresql:// address with no other provider.")
         # Fixed now, so that a later change of working folder does not move the store.
         self._where = self.provider.locate(self.location)
         return self
+
+    @property
+    def shown_location(self) -> str | None:
+        return self.location and without_password(self.location)
+
+    def __repr_args__(self) -> Any:
+        return [("location", self.shown_location), *super().__repr_args__()]
 
     @property
     def store(self) -> Store:
@@ -104,10 +111,10 @@ class CheckpointConfig(Definition):
         finally:
             await journal.close(journal.status)
 
-    async def cancel(self, run_id: str) -> None:
-        """Give up on a run that is paused or was cut off. It stays in the store."""
-        claim, status = await self.store.claim(run_id)
-        await claim.append([], "cancelled" if status in ("paused", "interrupted") else status)
+    async def cancel(self, run_id: str, *, takeover: bool = False) -> None:
+        """Give up on a run that is paused or was cut off, or with `takeover` still going. It stays in the store."""
+        claim, status = await self.store.claim(run_id, takeover=takeover)
+        await claim.append([], status if status in ("completed", "failed") else "cancelled")
 
     async def delete(self, run_id: str) -> None:
         await self.store.delete(run_id)

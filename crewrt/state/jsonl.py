@@ -16,7 +16,8 @@ from pydantic_core import from_json, to_json
 
 from crewrt.errors import CheckpointError
 from crewrt.runtime.journal import Header, Record, encode
-from crewrt.state.local import LocalClaim, LocalStore, Refused, Standing, Write, make_private_folder
+from crewrt.state.claims import Refused, Standing, StoreClaim, Write
+from crewrt.state.local import LocalStore, make_private_folder
 from crewrt.state.store import FORMAT_VERSION, DocumentWrite, RunInfo, Store, check_format
 from crewrt.threads import in_thread
 
@@ -41,7 +42,7 @@ class JsonProvider:
 class JsonStore(LocalStore):
     def __init__(self, path: Path) -> None:
         super().__init__(path, path / ".locks")
-        self._marks: WeakKeyDictionary[LocalClaim, tuple[int, bytes, int]] = WeakKeyDictionary()
+        self._marks: WeakKeyDictionary[StoreClaim, tuple[int, bytes, int]] = WeakKeyDictionary()
         """For each claim: where its own status line is, that line, and where the file should end."""
 
     async def _open(self) -> None:
@@ -122,7 +123,7 @@ class JsonStore(LocalStore):
                 raise
         self._marks[claim] = place, mark, end + len(data)
 
-    async def _standings(self, run_id: str, *, exact: bool) -> list[Standing]:
+    async def _standings(self, run_id: str, *, exact: bool, limit: int | None) -> list[Standing]:
         standings = await in_thread(self._read_standings, run_id, exact)
         return [standing for standing in standings if standing.info.run_id.startswith(run_id)]
 
@@ -188,7 +189,7 @@ class JsonStore(LocalStore):
                 self._document_file(write.key, topic).unlink(missing_ok=True)
         return True
 
-    async def _erase(self, claim: LocalClaim) -> None:
+    async def _erase(self, claim: StoreClaim) -> None:
         def erase() -> None:
             with self._lock("write"):
                 self._append(Write("append", claim, (), None))  # refused if someone has taken it over since

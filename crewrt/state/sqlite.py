@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import aiosqlite
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 from crewrt.errors import CheckpointError
 from crewrt.runtime.journal import Header, Record, encode
-from crewrt.state.local import BUSY_SECONDS, LocalClaim, LocalStore, Refused, Standing, Write, make_private_folder
+from crewrt.state.claims import Refused, Standing, StoreClaim, Write
+from crewrt.state.local import BUSY_SECONDS, LocalStore, make_private_folder
 from crewrt.state.store import FORMAT_VERSION, DocumentWrite, RunInfo, Store, check_format
 from crewrt.threads import in_thread
 
@@ -48,7 +49,7 @@ PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
 PRAGMA secure_delete = ON;
 PRAGMA temp_store = MEMORY;
-CREATE TEMP VIEW writes (action, run_id, epoch, holder, status, at, header, request, records) AS
+CREATE TEMP VIEW writes (action, run_id, epoch, holder, status, at, records, header, request) AS
     SELECT NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL;
 CREATE TEMP TRIGGER apply_write INSTEAD OF INSERT ON writes BEGIN
     INSERT OR IGNORE INTO runs (run_id, status, epoch, holder, created_at, updated_at)
@@ -80,7 +81,7 @@ END;
 _STANDINGS = """
 SELECT run_id, json_extract(header, '$.kind'), json_extract(header, '$.name'), status, created_at, updated_at,
     json_extract(header, '$.parent_id'), epoch, holder
-FROM runs JOIN headers ON run = key
+FROM (SELECT * FROM runs WHERE run_id BETWEEN ? AND ? ORDER BY created_at DESC LIMIT ?) JOIN headers ON run = key
 """
 
 
@@ -157,9 +158,9 @@ class SqliteStore(LocalStore):
         half = len(batch) // 2  # the batch is too large, or one write's fault must not fail the others
         return [*await self._write(batch[:half]), *await self._write(batch[half:])]
 
-    async def _standings(self, run_id: str, *, exact: bool) -> list[Standing]:
+    async def _standings(self, run_id: str, *, exact: bool, limit: int | None) -> list[Standing]:
         last = run_id if exact else run_id + chr(0x10FFFF)
-        rows = await self._db.execute_fetchall(_STANDINGS + "WHERE run_id BETWEEN ? AND ?", (run_id, last))
+        rows = await self._db.execute_fetchall(_STANDINGS, (run_id, last, limit or -1))
         return [
             Standing(RunInfo(**dict(zip(RunInfo.model_fields, row, strict=False))), row[-2], row[-1]) for row in rows
         ]
@@ -203,7 +204,7 @@ class SqliteStore(LocalStore):
         async with self._using():
             return await self._db.execute_fetchall(query, values)
 
-    async def _erase(self, claim: LocalClaim) -> None:
+    async def _erase(self, claim: StoreClaim) -> None:
         await self._db.execute_fetchall(
             "DELETE FROM runs WHERE run_id = ? AND holder = ?", (claim.run_id, claim.holder)
         )
@@ -211,9 +212,4 @@ class SqliteStore(LocalStore):
 
 def _row(write: Write, now: float) -> tuple[Any, ...]:
     claim = write.claim
-    header = request = None
-    if write.header:  # the request is users' data, large or not even strict JSON, so listing never parses it
-        fields = dict(write.header)
-        request, header = to_json(fields.pop("request")).decode(), to_json(fields).decode()
-    records = f"[{b','.join(write.records).decode()}]" if write.records else None
-    return write.action, claim.run_id, claim.epoch, claim.holder, write.status, now, header, request, records
+    return write.action, claim.run_id, claim.epoch, claim.holder, write.status, now, *write.as_text()

@@ -52,7 +52,7 @@ class Store(Protocol):
     async def read(self, run_id: str) -> tuple[RunInfo, Header, list[Record]]:
         """Raises `RunNotFoundError`."""
 
-    async def list_runs(self, prefix: str = "") -> list[RunInfo]:
+    async def list_runs(self, prefix: str = "", limit: int | None = None) -> list[RunInfo]:
         """Those whose id starts with `prefix`, the newest first."""
 
     async def delete(self, run_id: str) -> None:

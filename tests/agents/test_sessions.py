@@ -10,6 +10,11 @@ from tests.builders import agent, crew, python
 from tests.model_server import Chat
 
 
+@pytest.fixture
+def checkpoint(any_checkpoint):
+    return any_checkpoint
+
+
 @pytest.fixture(params=["stored", "in memory"])
 def session(request, checkpoint):
     """Each call gives the same session; a stored one through a new object, as a web service would."""
@@ -118,7 +123,7 @@ async def test_turns_from_several_processes_are_all_kept_whole(checkpoint):
     program = f"""
 import sys
 from tests.builders import *
-from crewrt import CheckpointConfig, JsonProvider, Session, SqliteProvider
+from crewrt import CheckpointConfig, JsonProvider, PostgresProvider, Session, SqliteProvider
 store = CheckpointConfig({checkpoint.location!r}, provider={checkpoint.provider!r})
 async def main():
     for turn in range(10):
@@ -172,6 +177,7 @@ async def test_a_crew_takes_a_session(session):
     assert contents((await session().load()).history) == ["Why?", "answer", "How?", "more"]
 
 
+@pytest.mark.parametrize("any_checkpoint", ["sqlite", "json"], indirect=True)
 async def test_a_stored_session_refuses_what_it_cannot_keep_and_clears_to_nothing(checkpoint, tmp_path):
     stored = Session("s", store=checkpoint)
     await agent(echo).kickoff("MARK", session=stored)

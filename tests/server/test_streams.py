@@ -237,10 +237,10 @@ async def test_a_run_that_cannot_start_is_one_event(detailed):
     assert ("topic" in event["error"]) == detailed
 
 
-async def test_a_run_that_has_started_is_refused_as_it_may_use_the_terminal():
+async def test_a_run_that_has_started_is_sent_from_its_start():
     async with refunder([]).stream("Hi") as run:
-        [event] = await events_of(run, detailed=True)
-        assert ("has started" in event["error"], run.interrupted) == (True, True)
+        first, *_, last = await events_of(run)
+    assert (first["type"], last["type"]) == ("agent_execution_started", "run_paused")
 
 
 async def test_each_read_may_be_a_task_of_its_own(server):

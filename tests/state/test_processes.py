@@ -97,7 +97,8 @@ async def test_a_run_killed_at_random_points_ends_as_an_unbroken_one(server, che
     print(f"{landed} kills in {trial} runs, at {len(points)} different points")
 
 
-async def test_eight_processes_resume_one_approval(checkpoint):
+async def test_eight_processes_resume_one_approval(any_checkpoint):
+    checkpoint = any_checkpoint
     _, request_id, _ = await python(WORKER, "pause", checkpoint.location)
     processes = await asyncio.gather(*(started("approve", checkpoint, request_id.strip()) for _ in range(8)))
 
@@ -108,13 +109,15 @@ async def test_eight_processes_resume_one_approval(checkpoint):
     assert results["done"] + results["conflict"] == 8
 
 
-async def test_eight_processes_create_and_write_one_store(checkpoint):
+async def test_eight_processes_create_and_write_one_store(any_checkpoint):
+    checkpoint = any_checkpoint
     processes = await asyncio.gather(*(started("write_many", checkpoint) for _ in range(8)))
     await asyncio.gather(*map(finish, processes))
     assert Counter(run.status for run in await checkpoint.list_runs()) == {"completed": 400}
 
 
-async def test_a_dead_holder_is_resumed_at_once_and_a_frozen_one_only_by_force(checkpoint):
+async def test_a_dead_holder_is_resumed_at_once_and_a_frozen_one_only_by_force(any_checkpoint):
+    checkpoint = any_checkpoint
     helper = agent(lambda messages: "mine", charge, checkpoint=checkpoint)
     process = await started("hold", checkpoint)
     process.kill()

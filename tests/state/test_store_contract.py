@@ -1,4 +1,4 @@
-"""The rules that every store keeps. Add a provider to the `checkpoint` fixture to hold it to them."""
+"""The rules that every store keeps. Add a provider to the `any_checkpoint` fixture to hold it to them."""
 
 import asyncio
 import json
@@ -21,8 +21,8 @@ async def paths(store, run_id):
 
 
 @pytest.fixture
-async def store(checkpoint):
-    return checkpoint.store
+async def store(any_checkpoint):
+    return any_checkpoint.store
 
 
 async def test_records_come_back_in_the_order_that_they_were_queued(store):
@@ -54,7 +54,8 @@ async def test_any_text_is_an_id_of_its_own(store, tmp_path):
     assert [await paths(store, run_id) for run_id in ids] == [[number] for number in range(len(ids))]
     assert [info.run_id for info in await store.list_runs()] == ids[::-1]
     assert [info.run_id for info in await store.list_runs("a")] == ["a_b", "a b", "a"]
-    assert [path.name for path in tmp_path.iterdir()] == ["store"]
+    assert [info.run_id for info in await store.list_runs("a", limit=2)] == ["a_b", "a b"]
+    assert {path.name for path in tmp_path.iterdir()} <= {"store"}
 
 
 async def test_of_many_claims_one_wins(store):

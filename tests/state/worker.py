@@ -10,7 +10,7 @@ import time
 
 import aiosqlite  # noqa: F401 - imported before a test takes this process's rights away
 
-from crewrt import LLM, CheckpointConfig, HumanFeedbackPending, JsonProvider, Rerun, Result, SqliteProvider, tool
+from crewrt import LLM, CheckpointConfig, HumanFeedbackPending, JsonProvider, Rerun, Result, tool
 from crewrt.errors import CheckpointError, RunConflictError, RunNotFoundError
 from crewrt.testing import ToolCall
 from tests.builders import agent, crew
@@ -127,5 +127,5 @@ async def report_failure(helper):
 
 if __name__ == "__main__":
     program, location, *arguments = sys.argv[1:]
-    provider = SqliteProvider() if location.endswith(".db") else JsonProvider()
-    asyncio.run(globals()[program](CheckpointConfig(location, provider=provider), *arguments))
+    provider = {} if location.endswith(".db") or "://" in location else {"provider": JsonProvider()}
+    asyncio.run(globals()[program](CheckpointConfig(location, **provider), *arguments))

@@ -47,7 +47,7 @@ export class RunPage {
   }
 
   async #promptOf(path) {
-    const { calls } = await call(`${this.path}/calls?prompts=true`, { signal: this.signal });
+    const { calls } = await call(`${this.path}/calls?prompts=true&path=${encodeURIComponent(path)}`, { signal: this.signal });
     return calls.find(each => each.path === path)?.messages;
   }
 

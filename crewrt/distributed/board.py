@@ -1,0 +1,212 @@
+"""The tables through which clients and workers talk: what was submitted, how it stands, and its events.
+
+Each change to a run adds an event, so `last_id` is also the version of its row. Each statement is safe to repeat.
+"""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any
+
+from crewrt.postgres import Database
+from crewrt.runtime.answers import HumanRequest
+from crewrt.runtime.journal import encode
+from crewrt.server.catalog import Order
+from crewrt.server.ending import Ending
+from crewrt.server.schemas import ListRuns
+from crewrt.server.wire import Entry
+from crewrt.state import postgres as journal
+from crewrt.usage import UsageMetrics
+
+EVENTS, STOPS = "crewrt_events", "crewrt_stops"
+"""The channels on which a run's id is announced."""
+
+MIGRATIONS = [
+    """
+    CREATE TABLE crewrt.submissions (
+        run_id text COLLATE "C" PRIMARY KEY,
+        terms text NOT NULL,
+        request text NOT NULL,
+        token text NOT NULL,
+        created_at float8 NOT NULL DEFAULT extract(epoch FROM clock_timestamp()),
+        status text NOT NULL DEFAULT 'running',
+        ending text,
+        answers text,
+        last_id bigint NOT NULL DEFAULT 0,
+        attempt bigint NOT NULL DEFAULT 0,
+        tries int NOT NULL DEFAULT 0,
+        scheduled_at timestamptz NOT NULL DEFAULT '-infinity'
+    ) WITH (fillfactor = 70);
+    CREATE INDEX ON crewrt.submissions (created_at);
+    CREATE INDEX ON crewrt.submissions (status) WHERE status = 'running';
+    CREATE TABLE crewrt.events (
+        run_id text COLLATE "C" REFERENCES crewrt.submissions ON DELETE CASCADE,
+        last_id bigint,
+        author text NOT NULL,
+        entries text NOT NULL,
+        PRIMARY KEY (run_id, last_id)
+    );
+    CREATE FUNCTION crewrt.drop_submission() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN DELETE FROM crewrt.submissions WHERE run_id = OLD.run_id; RETURN NULL; END
+    $$;
+    CREATE TRIGGER drop_submission AFTER DELETE ON crewrt.runs FOR EACH ROW EXECUTE FUNCTION crewrt.drop_submission();
+    """
+]
+
+_SUBMIT = """
+WITH verdict AS (
+    SELECT CASE
+        WHEN EXISTS (SELECT FROM crewrt.submissions WHERE run_id = $1 AND token = $4) THEN 'done'
+        WHEN EXISTS (SELECT FROM crewrt.runs WHERE run_id = $1) THEN 'exists'
+        WHEN $5::int IS NULL THEN NULL
+        WHEN (SELECT count(*) FROM crewrt.submissions WHERE status = 'running') >= $5 THEN 'full'
+    END AS refusal
+), added AS (
+    INSERT INTO crewrt.submissions SELECT $1, $2::text, $3::text, $4 FROM verdict WHERE refusal IS NULL
+    ON CONFLICT DO NOTHING RETURNING 'done'
+)
+SELECT coalesce((SELECT refusal FROM verdict), (SELECT * FROM added), 'exists')
+"""
+
+# Temporal's clock orders the attempts, so one that a frozen worker starts late can't displace its successor.
+_TAKE = """
+UPDATE crewrt.submissions SET attempt = attempt + 1, tries = tries + 1, scheduled_at = $2
+WHERE run_id = $1 AND status = 'running' AND scheduled_at <= $2 RETURNING *
+"""
+
+
+def _with_event(change: str, *channels: str) -> str:
+    """Change run $1 and add the entries $3 by the author $2. It yields whether that has happened, now or before."""
+    return f"""
+    WITH moved AS (
+        UPDATE crewrt.submissions {change} AND run_id = $1 RETURNING last_id
+    ), saved AS (
+        INSERT INTO crewrt.events SELECT $1, last_id, $2::text, $3::text FROM moved
+    )
+    SELECT CASE WHEN EXISTS (SELECT FROM moved) THEN true
+        ELSE EXISTS (SELECT FROM crewrt.events WHERE run_id = $1 AND author = $2) END,
+        {", ".join(f"pg_notify('{channel}', $1)" for channel in channels)}
+    """
+
+
+_REPORT = _with_event(
+    """SET last_id = last_id + $4, status = coalesce($5, status), ending = $6
+    WHERE status = 'running' AND attempt = $7 AND last_id = $8""",
+    EVENTS,
+)
+_REOPEN = _with_event(
+    """SET last_id = last_id + 1, status = 'running', ending = NULL, tries = 0, answers = coalesce($4, answers)
+    WHERE status IN ('paused', 'failed') AND last_id = $5""",
+    EVENTS,
+)
+_CANCEL = _with_event(
+    """SET last_id = last_id + 1, status = 'cancelled', ending = $4, attempt = attempt + 1
+    WHERE status IN ('running', 'paused')""",
+    EVENTS,
+    STOPS,
+)
+
+_READ = """
+SELECT place, terms, created_at, status, ending, run.last_id, ARRAY(
+    SELECT ARRAY[last_id::text, entries] FROM crewrt.events
+    WHERE run_id = run.run_id AND last_id > seen ORDER BY last_id
+) AS batches
+FROM unnest($1::text[], $2::bigint[]) WITH ORDINALITY AS wanted (run_id, seen, place)
+JOIN crewrt.submissions AS run ON run.run_id = wanted.run_id COLLATE "C"
+"""
+
+_LIST = """
+SELECT run_id, terms, status, created_at FROM crewrt.submissions
+WHERE run_id BETWEEN $1 AND $2 AND created_at < $3 AND status = coalesce($4, status) ORDER BY created_at DESC LIMIT $5
+"""
+
+
+class Board:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    async def submit(self, run_id: str, order: Order, request: Mapping[str, Any], most: int | None) -> str:
+        """`done`, `exists`, or `full` if `most` runs are going."""
+        terms, asked = json.dumps(asdict(order)), encode(request, "What submit was given").decode()
+        return str((await self._fetch(_SUBMIT, run_id, terms, asked, _token(), most))[0][0])
+
+    async def withdraw(self, run_id: str) -> bool:
+        """Unless a worker has taken it."""
+        query = "DELETE FROM crewrt.submissions WHERE run_id = $1 AND attempt = 0 RETURNING 1"
+        return bool(await self._fetch(query, run_id))
+
+    async def take(self, run_id: str, scheduled_at: datetime) -> Any:
+        """The run's row, which from now on only this attempt can report to; or None."""
+        return next(iter(await self._fetch(_TAKE, run_id, scheduled_at)), None)
+
+    async def report(self, reports: Sequence[tuple[str, int, int, list[Entry], str | None, str | None]]) -> list[bool]:
+        """Each is a run's id, attempt, last event id, new entries, and any status and ending. False is a refusal."""
+        rows = [
+            (run_id, _token(), _pack(entries), sum(entry.count for entry in entries), status, ending, attempt, last_id)
+            for run_id, attempt, last_id, entries, status, ending in reports
+        ]
+        return [row[0] for row in await self.database.use(lambda connection: connection.fetchmany(_REPORT, rows))]
+
+    async def reopen(self, run_id: str, last_id: int, answers: Mapping[str, Any]) -> bool:
+        """False if the run has changed since the event `last_id`."""
+        given = encode(answers, "The answers").decode() if answers else None
+        entries = _pack([Entry.of("run_resumed", run_id=run_id)])
+        return bool((await self._fetch(_REOPEN, run_id, _token(), entries, given, last_id))[0][0])
+
+    async def cancel(self, run_id: str) -> None:
+        ending, usage = Ending("cancelled"), UsageMetrics()
+        entries = _pack([ending.entry(run_id, usage, detailed=False)])
+        await self._fetch(_CANCEL, run_id, _token(), entries, pack_ending(ending, usage))
+
+    async def read(self, run_ids: Sequence[str], seen: Sequence[int]) -> dict[int, Any]:
+        """By place in the list, each run that exists, with its events after those seen."""
+        return {row["place"] - 1: row for row in await self._fetch(_READ, run_ids, seen)}
+
+    async def standings(self, run_ids: Sequence[str]) -> dict[str, Any]:
+        query = "SELECT run_id, status, attempt FROM crewrt.submissions WHERE run_id = ANY($1)"
+        return {row["run_id"]: row for row in await self._fetch(query, run_ids)}
+
+    async def newest(self, prefix: str, query: ListRuns) -> list[Any]:
+        return await self._fetch(_LIST, prefix, prefix + chr(0x10FFFF), query.before, query.status, query.limit)
+
+    async def prepare(self) -> None:
+        await self.database.migrate("runs", journal.MIGRATIONS)
+        await self.database.migrate("fleet", MIGRATIONS)
+
+    async def _fetch(self, query: str, *values: Any) -> list[Any]:
+        await self.prepare()
+        return await self.database.fetch(query, *values)
+
+
+def order_in(row: Any) -> Order:
+    return Order(**json.loads(row["terms"]))
+
+
+def pack_ending(ending: Ending, usage: UsageMetrics) -> str:
+    requests = [request.model_dump() for request in ending.requests]
+    return json.dumps(
+        {"output": ending.output, "error": ending.error, "requests": requests, "usage": usage.model_dump()}
+    )
+
+
+def unpack_ending(row: Any) -> tuple[Ending, UsageMetrics]:
+    if row["ending"] is None:
+        return Ending(row["status"]), UsageMetrics()
+    saved = json.loads(row["ending"])
+    requests = [HumanRequest(**request) for request in saved["requests"]]
+    return Ending(row["status"], saved["output"], saved["error"], requests), UsageMetrics(**saved["usage"])
+
+
+def _pack(entries: Sequence[Entry]) -> str:
+    return json.dumps([(entry.type, entry.path, entry.data, entry.texts) for entry in entries], separators=(",", ":"))
+
+
+def unpack_entries(text: str) -> list[Entry]:
+    return [Entry(*fields) for fields in json.loads(text)]
+
+
+def _token() -> str:
+    """Tells a statement that is sent again from another that asks the same."""
+    return os.urandom(8).hex()

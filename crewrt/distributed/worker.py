@@ -1,0 +1,185 @@
+"""A worker: Temporal hands it a run's id, and it advances that run until it ends or pauses."""
+
+import asyncio
+import json
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+from temporalio.worker import Worker
+
+from crewrt.distributed.board import STOPS, order_in
+from crewrt.distributed.outbox import Courier, Outbox
+from crewrt.distributed.watch import Watch
+from crewrt.distributed.workflow import ADVANCE, RunWorkflow
+from crewrt.errors import ConfigurationError, RunConflictError, RunNotFoundError, StoreUnavailableError
+from crewrt.logs import logger
+from crewrt.runnable import Starter
+from crewrt.runtime.questions import has_console
+from crewrt.runtime.run import Run
+from crewrt.runtime.step import describe
+from crewrt.server.catalog import Catalog, Order
+from crewrt.server.ending import Ending
+from crewrt.server.recorded import recorded_entries
+from crewrt.server.schemas import as_answer
+from crewrt.server.wire import Entry
+from crewrt.state.history import RuntimeState
+from crewrt.threads import call_user
+from crewrt.usage import total_usage
+
+if TYPE_CHECKING:
+    from crewrt.distributed.fleet import Fleet
+
+MOST_TRIES = 50
+"""A run that has lost this many workers in a row is probably what kills them."""
+
+_PASSING = (RunConflictError, StoreUnavailableError)
+
+
+async def run_worker(
+    fleet: "Fleet",
+    targets: Mapping[str, Any] | Iterable[Any],
+    *,
+    context_for: Callable[..., Any] | None = None,
+    max_runs: int = 500,
+    drain_seconds: float = 8,
+    on_ready: Callable[[], object] | None = None,
+) -> None:
+    """Work until cancelled. Runs that are still going `drain_seconds` after that pass to other workers."""
+    advancer = Advancer(fleet, Catalog(targets, fleet.checkpoint), context_for)
+    await fleet.board.prepare()
+    worker = Worker(
+        await fleet.client(),
+        task_queue=fleet.task_queue,
+        workflows=[RunWorkflow],
+        activities=[advancer.advance],
+        max_concurrent_activities=max_runs,
+        max_cached_workflows=0,  # or a paused run would hold memory here, and wait for this worker after its death
+        max_heartbeat_throttle_interval=timedelta(seconds=0.1),
+        graceful_shutdown_timeout=timedelta(seconds=drain_seconds),
+    )
+    try:
+        async with worker:
+            if on_ready:
+                on_ready()
+            await asyncio.Event().wait()
+    finally:
+        await advancer.aclose()
+
+
+class Advancer:
+    def __init__(self, fleet: "Fleet", catalog: Catalog, context_for: Callable[..., Any] | None) -> None:
+        self._fleet, self._catalog, self._context_for = fleet, catalog, context_for
+        self._board = fleet.board
+        self._courier = Courier(self._board)
+        self._stops = Watch(self._board.database, STOPS, self._stop_displaced)
+
+    async def aclose(self) -> None:
+        await self._stops.aclose()
+        await self._courier.aclose()
+
+    @activity.defn(name=ADVANCE)
+    async def advance(self, run_id: str) -> str:
+        """Return the run's status. An exception has Temporal try again, on any worker."""
+        beating = asyncio.create_task(_beat())
+        has_console.set(False)
+        try:
+            return await self._advance(run_id)
+        except Exception as error:
+            logger().warning("attempt_given_up", run_id=run_id, reason=describe(error))
+            failure = ApplicationError(type(error).__name__)  # its text may hold the run's data
+        finally:
+            beating.cancel()
+        raise failure
+
+    async def _advance(self, run_id: str) -> str:
+        refusal: Exception = RunConflictError("A later attempt holds the run.")
+        if row := await self._board.take(run_id, activity.info().current_attempt_scheduled_time):
+            try:
+                return await self._attempt(row)
+            except RunConflictError as error:
+                refusal = error
+        status: str = (await self._board.standings([run_id])).get(run_id, {"status": "cancelled"})["status"]
+        if status == "running":
+            raise refusal
+        if status == "cancelled":
+            await self._fleet.close_journal(run_id)
+        return status
+
+    async def _attempt(self, row: Any) -> str:
+        order = order_in(row)
+        outbox = Outbox(self._courier, row["run_id"], row["attempt"], row["last_id"], detailed=order.detailed)
+        try:
+            job = (await self._starter(row, order, outbox))(outbox)
+        except _PASSING:
+            raise
+        except Exception as error:
+            logger().error("run_failed", run_id=outbox.run_id, exc_info=error)
+            ending = Ending("failed", error=describe(error))
+        else:
+            assert isinstance(job, Run)
+            ending = await self._see_through(job, outbox)
+        await outbox.end(ending, total_usage(getattr(outbox.step, "charges", ())))
+        return ending.status
+
+    async def _starter(self, row: Any, order: Order, outbox: Outbox) -> Starter:
+        run_id, catalog = outbox.run_id, self._catalog
+        if row["tries"] > MOST_TRIES:
+            raise ConfigurationError(
+                f"The run was cut off {MOST_TRIES} times. See why its workers die, then resume it."
+            )
+        order = order.renamed(catalog.name_for(order.name))
+        state = await self._saved(run_id) if row["attempt"] > 1 else None
+        if row["tries"] > 1 and row["last_id"]:  # the last worker's final events may be lost, or never be completed
+            outbox.add(Entry.of("reset", run_id=run_id))
+            for entry in recorded_entries(state, detailed=order.detailed) if state else ():
+                outbox.add(entry)
+        context = await self._context(order)
+        if state is None:
+            return catalog.starter(order, context, json.loads(row["request"]), run_id)
+        given = json.loads(row["answers"] or "{}")
+        answers = {asked.id: as_answer(asked, given[asked.id]) for asked in state.requests if asked.id in given}
+        # Temporal has given up on the last holder. If that one is only frozen, this fences it off.
+        return catalog.resumer(order, context, run_id, answers, takeover=True)
+
+    async def _saved(self, run_id: str) -> RuntimeState | None:
+        try:
+            return await RuntimeState.load(self._fleet.checkpoint, run_id)
+        except RunNotFoundError:
+            return None
+
+    async def _context(self, order: Order) -> Any:
+        if self._context_for is None and order.has_context:
+            raise ConfigurationError("The run's caller has a context, which is never stored. Give workers context_for.")
+        return self._context_for and await call_user(self._context_for, order.owner)
+
+    async def _see_through(self, job: Run, outbox: Outbox) -> Ending:
+        self._stops.add(job.run_id, (job, outbox.attempt))
+        try:
+            await asyncio.wait([job.task, outbox.outcome], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._stops.discard(job.run_id, (job, outbox.attempt))
+            if not job.task.done():  # this worker is shutting down, or can't report any more
+                job.stop("interrupted")
+                await asyncio.wait([job.task])
+            error = None if job.task.cancelled() else job.task.exception()
+        if isinstance(error, _PASSING):
+            raise error
+        if job.status_if_cancelled == "interrupted":
+            raise RunConflictError("The run was cancelled, or taken over by another worker.")
+        return Ending.of(job.task, job.run_id)
+
+    async def _stop_displaced(self, attempts: list[tuple[Run, int]]) -> None:
+        standings = await self._board.standings([job.run_id for job, _ in attempts])
+        for job, attempt in attempts:
+            if standings.get(job.run_id, {"attempt": None})["attempt"] != attempt:
+                job.stop("interrupted")
+
+
+async def _beat() -> None:
+    timeout = activity.info().heartbeat_timeout
+    while timeout:
+        await asyncio.sleep(timeout.total_seconds() / 4)
+        activity.heartbeat()

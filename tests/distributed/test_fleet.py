@@ -1,0 +1,303 @@
+import asyncio
+import random
+import signal
+from collections import Counter
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import openai
+import pytest
+
+from crewrt import Approve, HumanFeedbackPending, Result
+from crewrt.distributed import Fleet, RunFailedError
+from crewrt.errors import (
+    AnswerError,
+    RunCancelledError,
+    RunConflictError,
+    RunExistsError,
+    RunNotFoundError,
+    SchedulerUnavailableError,
+)
+from tests.builders import ROOT, spawn, until
+from tests.model_server import HANG, Raw, delta
+from tests.server.hosting import serving_process, text_in
+from tests.services import free_port
+
+APP = ROOT / "tests/distributed/app.py"
+
+
+def effects():
+    """Each call with the process that made it."""
+    lines = Path("effects.log").read_text("utf-8").splitlines() if Path("effects.log").exists() else []
+    return [line.rpartition(" ")[::2] for line in lines]
+
+
+def calls():
+    return [call for call, _ in effects()]
+
+
+async def held_at(call):
+    await until(lambda: call in calls())
+
+
+def hold(call):
+    (gate := Path(f"hold {call}")).touch()
+    return gate
+
+
+async def pause_of(run):
+    with pytest.raises(HumanFeedbackPending) as caught:
+        await run.result()
+    [request] = caught.value.requests
+    return request
+
+
+async def kill(process):
+    process.kill()
+    await process.wait()
+
+
+@pytest.fixture
+def fleet(database, temporal):
+    return Fleet(database, temporal.address, task_queue=database.rpartition("/")[2], heartbeat_timeout=2)
+
+
+@pytest.fixture
+def options(fleet, database, temporal):
+    return APP, "--store", database, "--temporal", temporal.address, "--task-queue", fleet.task_queue
+
+
+@pytest.fixture
+async def start_worker(options, server):
+    started = []
+
+    async def start(*more):
+        process = await spawn("-m", "crewrt", "worker", *options, *more, OPENAI_BASE_URL=server.url, OPENAI_API_KEY="k")
+        started.append((process, asyncio.create_task(process.stderr.read())))
+        assert b"Working on" in await process.stdout.readline(), (await started[-1][1]).decode()
+        return process
+
+    yield start
+    for process, errors in started:
+        if process.returncode is None:
+            await kill(process)
+        print((await errors).decode(), await process.stdout.read())
+
+
+async def test_agents_crews_and_flows_run_unchanged_and_only_ids_pass_through_temporal(fleet, start_worker):
+    await start_worker()
+    run = await fleet.submit("desk", {"plan": "look:SECRET"}, run_id="r")
+    events, result = [event async for event in run.events()], await run.result()
+
+    assert result.raw == "".join(event.get("chunk", "") for event in events) == "saw SECRET"
+    assert ([event["id"] for event in events], events[-1]["type"]) == ([*range(1, len(events) + 1)], "run_completed")
+    assert [event async for event in run.events(after=5)] == events[5:]
+    assert result.token_usage.successful_requests == 2
+    workflow = (await fleet.client()).get_workflow_handle(f"{fleet.task_queue}/r")
+    assert await workflow.result() == "completed"
+    assert not any(b"SECRET" in event.SerializeToString() for event in (await workflow.fetch_history()).events)
+    with pytest.raises(RunExistsError):
+        await fleet.submit("desk", {"plan": "look:b"}, run_id="r")
+    for text in ("a", "b"):
+        said = await (await fleet.submit("echo", message=text, session="s")).result()
+    assert said.raw == "a|b"
+    for count in (1, 2):
+        flow = await fleet.submit("Tally", {"id": "t"})
+        await flow.answer({(await pause_of(flow)).id: "yes"})
+        assert (await flow.result()).output == {"n": count}
+    assert not Path(".checkpoints").exists()
+    await fleet.checkpoint.delete("r")
+    with pytest.raises(RunNotFoundError):
+        await run.status()
+
+
+async def test_a_run_that_cannot_work_fails_with_the_cause_and_can_be_resumed(fleet, start_worker):
+    await start_worker()
+    for name, cause in [("dsk", "Did you mean 'desk'"), ("desk", "Missing input 'plan'")]:
+        with pytest.raises(RunFailedError, match=cause):
+            await (await fleet.submit(name)).result()
+    gate, run = hold("pay a"), await fleet.submit("clerk", message="do pay:a")
+    await held_at("pay a")
+    gate.rename("model is down")
+    with pytest.raises(RunFailedError, match="model is down"):
+        await run.result()
+    Path("model is down").unlink()
+    await run.resume()
+    assert ((await run.result()).raw, calls().count("pay a")) == ("paid a", 1)
+
+
+async def test_another_worker_finishes_the_run_of_a_killed_one(fleet, start_worker):
+    first, gate = await start_worker(), hold("model a2")
+    run = await fleet.submit("desk", {"plan": "pay:a pay:b pay:c"})
+    following = asyncio.create_task(_all(run.events()))
+    await held_at("model a2")
+    await start_worker()
+    await kill(first)
+    gate.unlink()
+
+    assert (await run.result()).raw == "paid a, paid b, paid c"
+    assert calls() == ["model a0", "pay a", "model a1", "pay b", "model a2", "model a2", "pay c", "model a3"]
+    events = await following
+    since_reset = events[max([0] + [index for index, event in enumerate(events) if event["type"] == "reset"]) :]
+    outputs = [event["output"] for event in since_reset if event["type"] == "tool_usage_finished"]
+    assert outputs == ["paid a", "paid b", "paid c"]
+
+
+async def _all(events):
+    return [event async for event in events]
+
+
+async def test_a_tool_that_a_kill_cut_off_leaves_a_request(fleet, start_worker):
+    first, gate = await start_worker(), hold("pay a")
+    run = await fleet.submit("clerk", message="do pay:a")
+    await held_at("pay a")
+    await kill(first)
+    gate.unlink()
+    await start_worker()
+
+    request = await pause_of(run)
+    with pytest.raises(AnswerError):
+        await run.answer({request.id: True})
+    await run.answer({request.id: Result("it went through")})
+    assert (request.kind, (await run.result()).raw, calls().count("pay a")) == ("unknown_outcome", "it went through", 1)
+
+
+async def test_a_frozen_worker_that_wakes_is_refused_and_starts_no_tool(fleet, start_worker):
+    frozen, gate = await start_worker(), hold("model a1")
+    run = await fleet.submit("clerk", message="do pay:a pay:b")
+    await held_at("model a1")
+    frozen.send_signal(signal.SIGSTOP)
+    successor, last_gate = await start_worker(), hold("model a2")
+    gate.unlink()
+    await held_at("model a2")
+    records = (await fleet.checkpoint.store.read(run.run_id))[2]
+
+    frozen.send_signal(signal.SIGCONT)
+    frozen.terminate()  # it exits once its attempt has ended
+    assert await frozen.wait() == 0
+
+    assert (await fleet.checkpoint.store.read(run.run_id))[2] == records
+    last_gate.unlink()
+    assert (await run.result()).raw == "paid a, paid b"
+    assert [each for each in effects() if "pay" in each[0]] == [
+        ("pay a", str(frozen.pid)),
+        ("pay b", str(successor.pid)),
+    ]
+
+
+async def test_a_restart_of_postgres_in_mid_run_loses_nothing(fleet, start_worker, postgres):
+    await start_worker()
+    gate, run = hold("pay a"), await fleet.submit("clerk", message="do pay:a pay:b")
+    following = asyncio.create_task(_all(run.events()))
+    await held_at("pay a")
+    await asyncio.to_thread(postgres.stop)
+    gate.unlink()
+    await asyncio.sleep(0.3)
+    await asyncio.to_thread(postgres.start)
+
+    assert (await run.result()).raw == "paid a, paid b"
+    assert calls() == ["model a0", "pay a", "model a1", "pay b", "model a2"]
+    assert await following == await _all(run.events())
+
+
+async def test_a_pause_is_answered_while_no_worker_lives(fleet, start_worker):
+    worker = await start_worker("--max-runs", "1")
+    runs = [await fleet.submit("clerk", message=f"do refund:{item}", owner="ana") for item in "ab"]
+    request, _ = [await pause_of(run) for run in runs]  # the second has had the only slot
+    await kill(worker)
+
+    answers = [fleet.run(runs[0].run_id).answer({request.id: Approve({"item": "x"})}) for _ in range(2)]
+    assert {type(each) for each in await asyncio.gather(*answers, return_exceptions=True)} == {
+        type(None),
+        RunConflictError,
+    }
+    await runs[1].cancel()
+    await start_worker()
+
+    assert (await runs[0].result()).raw == "refunded x for Ana"
+    assert (
+        await (await fleet.client()).get_workflow_handle(f"{fleet.task_queue}/{runs[1].run_id}").result() == "cancelled"
+    )
+    assert [call for call in calls() if "refund" in call] == ["refund x"]
+
+
+async def test_cancelling_closes_the_request_in_flight(fleet, start_worker, server):
+    server.script(Raw([delta(content="Once"), HANG]))
+    unstarted = await fleet.submit("clerk", message="do pay:a")
+    await unstarted.cancel()
+    await start_worker()
+    run = await fleet.submit("teller", message="Go")
+    await server.hanging.wait()
+    await run.cancel()
+    await server.left.wait()
+    with pytest.raises(RunCancelledError):
+        await run.result()
+    assert (calls(), [each.status for each in await fleet.checkpoint.list_runs()]) == ([], ["cancelled"])
+
+
+async def test_a_worker_that_is_told_to_stop_passes_its_runs_on(fleet, start_worker):
+    fleet.heartbeat_timeout = 600
+    first, gate = await start_worker("--drain-seconds", "0.1"), hold("model a1")
+    run = await fleet.submit("clerk", message="do pay:a")
+    await held_at("model a1")
+    first.terminate()
+    assert await first.wait() == 0
+    gate.unlink()
+    await start_worker()
+    assert ((await run.result()).raw, calls().count("pay a")) == ("paid a", 1)
+
+
+async def test_nothing_is_submitted_when_temporal_is_away(database):
+    with pytest.raises(SchedulerUnavailableError, match="Can't reach Temporal"):
+        await (fleet := Fleet(database, f"127.0.0.1:{free_port()}")).submit("clerk", message="Hi", run_id="r")
+    with pytest.raises(RunNotFoundError):
+        await fleet.run("r").status()
+
+
+async def test_any_replica_streams_answers_and_cancels_any_run(start_worker, options, server):
+    server.script(Raw([delta(content="Once "), delta(content="upon"), HANG]))
+    async with AsyncExitStack() as stack:
+        (_, one), (_, other) = [await stack.enter_async_context(serving_process(*options)) for _ in range(2)]
+        await start_worker()
+        run_id = await one.start("teller", message="Go")
+        live = await other.events(run_id, until=lambda frame: frame.data.get("chunk") == "upon")
+        assert (text_in(live), (await other.sending(User="bob").call("GET", f"/v1/runs/{run_id}"))[0]) == (
+            "Once upon",
+            404,
+        )
+        assert (await other.call("DELETE", f"/v1/runs/{run_id}"))[1]["status"] == "cancelled"
+        await server.left.wait()
+        assert [frame.type for frame in await one.events(run_id, after=live[-1].id)] == ["run_cancelled"]
+
+        paused = await other.finish(await one.start("clerk", message="do refund:a"))
+        assert (await other.answer(paused["run_id"], {paused["requests"][0]["id"]: True}))[0] == 200
+        done = await one.finish(paused["run_id"])
+        assert (done["output"]["raw"], done["usage"]["successful_requests"]) == ("refunded a for Ana", 2)
+        assert [run["status"] for run in (await one.call("GET", "/v1/runs"))[1]["runs"]] == ["completed", "cancelled"]
+
+        server.left.clear()
+        async with openai.AsyncOpenAI(base_url=f"{one.url}/v1", api_key="k") as client:
+            hello = [{"role": "user", "content": "Hello"}]
+            assert (await client.chat.completions.create(model="echo", messages=hello)).choices[
+                0
+            ].message.content == "Hello"
+            async with await client.chat.completions.create(model="teller", messages=hello, stream=True) as stream:
+                await anext(stream)
+        await server.left.wait()
+
+
+@pytest.mark.parametrize("count", [60, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.timeout(1200)])])
+async def test_many_runs_over_two_workers_with_random_kills(fleet, start_worker, count):
+    workers, chance = [await start_worker("--max-runs", "20") for _ in range(2)], random.Random(count)
+    runs = [await fleet.submit("clerk", message=f"do look:{n}a look:{n}b look:{n}c") for n in range(count // 2)]
+    for _ in range(kills := 2 + count // 200):
+        more = range(len(runs), min(len(runs) + count // 4, count))
+        runs += [await fleet.submit("clerk", message=f"do look:{n}a look:{n}b look:{n}c") for n in more]
+        await asyncio.sleep(chance.uniform(0, 0.2))
+        await kill(workers[place := chance.randrange(2)])
+        workers[place] = await start_worker("--max-runs", "20")
+
+    results = await asyncio.gather(*(run.result() for run in runs))
+
+    assert [result.raw for result in results] == [f"saw {n}a, saw {n}b, saw {n}c" for n in range(count)]
+    assert sum(times - 1 for times in Counter(calls()).values()) <= 20 * kills, "only calls in flight are repeated"
