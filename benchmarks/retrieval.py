@@ -1,10 +1,12 @@
-"""Speed and quality of the retrieval engine: python -m benchmarks.retrieval [speed] [quality]."""
+"""Speed and quality of the retrieval engine: python -m benchmarks.retrieval [speed] [quality] [options]."""
 
+import argparse
 import asyncio
 import statistics
 import sys
 import tempfile
 import time
+import uuid
 import zlib
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -14,7 +16,8 @@ import numpy as np
 from crewrt.knowledge import Entry, Index, Knowledge, StringKnowledgeSource
 from crewrt.knowledge.terms import STOP_WORDS
 
-CHUNKS, WORDS_IN_CHUNK, VOCABULARY, WIDTH = 100_000, 80, 100_000, 384
+SCOPE = f"benchmark-{uuid.uuid4()}"  # it touches nothing else in a database
+WORDS_IN_CHUNK, VOCABULARY, WIDTH = 80, 100_000, 384
 FRAMES = ["What is the {} of {} when {} is in the {}?", "How do I {} a {} with {}?", "Why does {} {} the {} {} for {}?"]
 
 # Model-labelled: a model wrote each question and named the topics that answer it, before any search was run.
@@ -61,26 +64,26 @@ def random_vectors(texts):
     return np.random.default_rng(zlib.crc32(texts[0].encode())).standard_normal((len(texts), WIDTH), np.float32)
 
 
-def zipf_text():
+def zipf_text(count):
     """Chunks whose words follow Zipf's law, with English function words at the top, and questions about them."""
     random = np.random.default_rng(7)
     vocabulary = np.array([*sorted(STOP_WORDS), *(f"w{rank}" for rank in range(VOCABULARY))], dtype=object)
     weights = 1 / np.arange(1, len(vocabulary) + 1)
-    drawn = random.choice(len(vocabulary), (CHUNKS, WORDS_IN_CHUNK), p=weights / weights.sum())
+    drawn = random.choice(len(vocabulary), (count, WORDS_IN_CHUNK), p=weights / weights.sum())
     chunks = [" ".join(vocabulary[row]) for row in drawn]
     questions = []
-    for number, target in enumerate(random.integers(CHUNKS, size=300)):
+    for number, target in enumerate(random.integers(count, size=300)):
         content = vocabulary[[rank for rank in drawn[target] if rank >= len(STOP_WORDS)]]
         questions.append((FRAMES[number % 3].format(*random.choice(content, 5, replace=False)), chunks[target]))
     return chunks, questions
 
 
 async def time_searches(name, index, questions):
-    await index.search("all", "warm up")
+    await index.search(SCOPE, "warm up")
     times, found = [], 0
     for question, target in questions:
         began = time.perf_counter()
-        hits = await index.search("all", question)
+        hits = await index.search(SCOPE, question)
         times.append((time.perf_counter() - began) * 1000)
         found += target in [hit.text for hit in hits]
     median, p95 = statistics.median(times), statistics.quantiles(times, n=20)[-1]
@@ -88,21 +91,30 @@ async def time_searches(name, index, questions):
     print(f"{name}: median {median:.1f} ms, p95 {p95:.1f} ms{share}")
 
 
-async def speed():
-    chunks, questions = zipf_text()
+async def speed(options):
+    chunks, questions = zipf_text(options.chunks)
     with tempfile.TemporaryDirectory() as folder:
-        index, began = Index(Path(folder, "index.db")), time.perf_counter()
-        for start in range(0, CHUNKS, 500):
-            await index.put("all", str(start), map(Entry, chunks[start : start + 500]), "1")
-            if (start + 500) % (CHUNKS // 4) == 0:
-                print(f"indexed {start + 500:,} chunks in {time.perf_counter() - began:.1f} s")
-        await time_searches("lexical", index, questions)
-        common = [(f"What is the w{n} of w{n + 1} and w{n + 7} in w{n + 20}?", None) for n in range(50)]
-        await time_searches("lexical, only the commonest content words", index, common)
-        await time_searches("hybrid", Index(Path(folder, "index.db"), random_vectors), questions)
+        path = options.address or Path(folder, "index.db")
+        index = Index(path)
+        try:
+            await fill(index, chunks)
+            await time_searches("lexical", index, questions)
+            common = [(f"What is the w{n} of w{n + 1} and w{n + 7} in w{n + 20}?", None) for n in range(50)]
+            await time_searches("lexical, only the commonest content words", index, common)
+            await time_searches("hybrid", Index(path, random_vectors), questions)
+        finally:
+            await index.clear(SCOPE)
 
 
-async def quality():
+async def fill(index, chunks):
+    began = time.perf_counter()
+    for start in range(0, len(chunks), 500):
+        await index.put(SCOPE, str(start), map(Entry, chunks[start : start + 500]), "1")
+        if (start + 500) % (len(chunks) // 4) == 0:
+            print(f"indexed {start + 500:,} chunks in {time.perf_counter() - began:.1f} s")
+
+
+async def quality(options):
     sources = [
         StringKnowledgeSource(content=text, name=name, chunk_size=1000, chunk_overlap=100)
         for name, text in topics.items()
@@ -110,14 +122,20 @@ async def quality():
     ]
     print(f"{len(QUESTIONS)} model-labelled questions, {len(sources)} topics of Python {sys.version.split()[0]}")
     for name, embedder in (("lexical", None), ("hybrid with MiniLM", "local")):
-        knowledge, ranks = Knowledge(sources, embedder=embedder), []
+        knowledge, ranks = Knowledge(sources, embedder=embedder, collection_name=SCOPE, path=options.address), []
         for question, answers in QUESTIONS.items():
             cited = [snippet.source for snippet in await knowledge.query(question, 10)]
             ranks.append(next((rank for rank, source in enumerate(cited, 1) if source in answers.split()), np.inf))
+        await knowledge.reset()
         first, top5 = (sum(rank <= depth for rank in ranks) for depth in (1, 5))
         print(f"{name}: first {first}, top 5 {top5}, MRR@10 {statistics.mean(1 / rank for rank in ranks):.2f}")
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["speed", "quality"]:
-        asyncio.run({"speed": speed, "quality": quality}[part]())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["speed", "quality"])
+    parser.add_argument("--address", help="a postgresql:// address to use in place of SQLite")
+    parser.add_argument("--chunks", type=int, default=100_000)
+    arguments = parser.parse_args()
+    for part in arguments.parts:
+        asyncio.run({"speed": speed, "quality": quality}[part](arguments))

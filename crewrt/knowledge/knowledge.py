@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from crewrt.knowledge.index import Index
 from crewrt.knowledge.store import Entry
 from crewrt.knowledge.terms import storable
 from crewrt.knowledge.waiting import SharedLock, Write
+from crewrt.postgres import is_postgres
 from crewrt.runtime.blocking import block_on
 from crewrt.threads import in_thread
 
@@ -49,7 +51,7 @@ def check_sources(given: Any) -> list[Any]:
 
 
 class Knowledge:
-    """Share one between crews to index its sources once. With a `path`, the index outlives the process."""
+    """Share one between crews to index its sources once. In a file or PostgreSQL, the index outlives the process."""
 
     def __init__(
         self,
@@ -61,12 +63,13 @@ class Knowledge:
     ) -> None:
         if path is not None and not collection_name:
             raise ConfigurationError(
-                "Knowledge with a path needs a collection_name, which keeps it apart from others in that file."
+                "Knowledge with a path needs a collection_name, which keeps it apart from others stored there."
             )
         self.sources = check_sources(sources)
         self.collection_name = collection_name
         self._scope = f"knowledge/{quote(collection_name or '', safe='')}/"
         self._index = Index(path, embedder)
+        self._spans_machines = is_postgres(path)
         self._indexing = SharedLock()
         self._digests: dict[str, tuple[Hashable, str]] = {}
 
@@ -112,9 +115,11 @@ class Knowledge:
     def _survey(self) -> tuple[dict[str, Any], dict[str, str]]:
         """A document is hashed only when its stamp has changed."""
         documents = {_key_of(each): each for source in self.sources for each in source.documents()}
+        if self._spans_machines:
+            documents = _without_folders(documents)
         known, digests = self._digests, {}
         for key, document in documents.items():
-            stamp = document.stamp()
+            stamp = document.key, document.stamp()
             digests[key] = known[key] if key in known and known[key][0] == stamp else (stamp, document.digest())
         self._digests = digests
         return documents, {key: digest for key, (_, digest) in digests.items()}
@@ -123,6 +128,20 @@ class Knowledge:
 def _key_of(document: Any) -> str:
     key: str = document.key
     return key if storable(key) == key else hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
+
+
+def _without_folders(documents: dict[str, Any]) -> dict[str, Any]:
+    """Workers that keep the same files in different folders must not take each other's for gone."""
+    namesakes: Counter[str] = Counter()
+    renamed = {}
+    for key, document in documents.items():
+        if os.path.isabs(document.key):
+            name = storable(document.name)
+            namesakes[name] += 1
+            renamed[f"file:{namesakes[name]}:{name}"] = document
+        else:
+            renamed[key] = document
+    return renamed
 
 
 def _entries(document: Any) -> Iterable[Entry]:

@@ -1,12 +1,11 @@
-"""Documents and their entries, by scope. Each function works inside the caller's transaction."""
+"""The seam under `Index`: what a database must do for the engine."""
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from sqlite3 import Connection
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
-from crewrt.knowledge.terms import scoped, storable, tag_term, words
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,63 +25,87 @@ class Hit:
     """Its share of the best hit's score."""
 
 
-def scope_id(db: Connection, name: str) -> int | None:
-    row = db.execute("SELECT id FROM scopes WHERE name = ?", (name,)).fetchone()
-    return row[0] if row else None
+@dataclass(frozen=True, slots=True)
+class StoredEmbedder:
+    id: int
+    probe: bytes
+    pgvector: str | None = None
+    """The schema of that extension, if it holds this embedder's vectors."""
 
 
-def digests(db: Connection, scope: str) -> dict[str, str]:
-    return dict(db.execute("SELECT key, digest FROM documents WHERE scope = ?", (scope_id(db, scope),)))
+Row = tuple[str, str, str]
+"""An entry's key, its text, and its data as JSON."""
+Pick = tuple[list[list[str]], int]
+"""Groups of terms and a number: so many of the newest entries that have a term of each group."""
 
 
-def entries(db: Connection, scope: str) -> list[Hit]:
-    rows = db.execute("SELECT key, text, data FROM entries WHERE scope = ? ORDER BY key, id", (scope_id(db, scope),))
-    return [Hit(key, text, json.loads(data), 1.0) for key, text, data in rows]
+class Matcher(Protocol):
+    """The entries of one scope that have all of some tags."""
+
+    def occurrences(self, words: Sequence[str], exact_up_to: int) -> dict[str, float]:
+        """Each word's term, with the number of entries that have it."""
+
+    def best(self, terms: Sequence[str], picks: Sequence[Pick], limit: int) -> dict[int, float]:
+        """BM25 scores for `terms`, among the picked entries or, with no picks, among all."""
+
+    def all_tagged(self) -> list[int]: ...
 
 
-def put(db: Connection, scope: str, key: str, digest: str, entries: Iterable[Entry]) -> None:
-    """Replace a document's entries, unless it has this digest already."""
-    number = scope_id(db, scope) or db.execute("INSERT INTO scopes (name) VALUES (?)", (scope,)).lastrowid
-    assert number is not None
-    if row := db.execute("SELECT digest FROM documents WHERE scope = ? AND key = ?", (number, key)).fetchone():
-        if row[0] == digest:
-            return
-        remove(db, scope, [key])
-    db.execute("INSERT INTO documents VALUES (?, ?, ?)", (number, key, digest))
-    prefix = scoped(number, "")
-    for entry in entries:
-        values = number, key, storable(entry.text), json.dumps(dict(entry.data), default=str)
-        row_id = db.execute("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?)", values).lastrowid
-        terms = [*(prefix + word for word in words(entry.text)), *(tag_term(number, tag) for tag in entry.tags)]
-        db.execute("INSERT INTO terms (rowid, words) VALUES (?, ?)", (row_id, " ".join(terms)))
+class Tables(Protocol):
+    """One transaction. Ids are never used twice, and a scope's entries appear in the order of theirs."""
+
+    def scope_id(self, name: str) -> int | None: ...
+
+    def digests(self, scope: str) -> dict[str, str]: ...
+
+    def entries(self, scope: str) -> list[Row]:
+        """In the order of their keys."""
+
+    def rows(self, scope: int, entries: Sequence[int]) -> dict[int, Row]: ...
+
+    def put(self, scope: str, key: str, digest: str, entries: Iterable[Entry]) -> None:
+        """Replace a document's entries, unless it has this digest already."""
+
+    def remove(self, scope: str, keys: Sequence[str]) -> int: ...
+
+    def clear(self, prefix: str) -> int:
+        """Remove each scope whose name starts so."""
+
+    def matcher(self, scope: int, tags: Sequence[str]) -> Matcher: ...
+
+    def embedders(self, name: str) -> list[StoredEmbedder]:
+        """No other can be added until this transaction ends."""
+
+    def add_embedder(self, name: str, probe: bytes) -> StoredEmbedder: ...
+
+    def unembedded(self, embedder: StoredEmbedder, scope: str, limit: int) -> list[tuple[int, str]]:
+        """Entries are embedded in order, so those after the last vector are all that lack one."""
+
+    def add_vectors(self, embedder: StoredEmbedder, scope: str, vectors: Mapping[int, bytes]) -> None:
+        """Each is of little-endian 32-bit floats. Entries that have one, or are gone, are passed over."""
+
+    def nearest(
+        self, embedder: StoredEmbedder, scope: int, vector: bytes, tags: Sequence[str], limit: int
+    ) -> dict[int, float] | None:
+        """The highest cosines, or None if the database can't compare these vectors."""
+
+    def removals(self, scope: int) -> int:
+        """It grows whenever entries are removed."""
+
+    def embedded(self, embedder: StoredEmbedder, scope: int) -> list[int]: ...
+
+    def vectors_after(
+        self, embedder: StoredEmbedder, scope: int, entry: int
+    ) -> tuple[int, Iterable[tuple[int, bytes]]]:
+        """How many there are, and each with its entry, in order."""
 
 
-def remove(db: Connection, scope: str, keys: Iterable[str]) -> int:
-    number = scope_id(db, scope)
-    return sum(_delete(db, "scope = ? AND key = ?", number, key) for key in keys)
+class Storage(Protocol):
+    """For any thread. It opens on first use."""
 
+    @property
+    def lock(self) -> AbstractContextManager[Any]:
+        """Re-entrant. Whoever writes holds it."""
 
-def clear(db: Connection, prefix: str) -> int:
-    """Remove each scope whose name starts so."""
-    found = db.execute("SELECT id FROM scopes WHERE substr(name, 1, ?) = ?", (len(prefix), prefix)).fetchall()
-    count = sum(_delete(db, "scope = ?", number) for (number,) in found)
-    db.executemany("DELETE FROM scopes WHERE id = ?", found)
-    return count
-
-
-def _delete(db: Connection, which: str, *arguments: Any) -> int:
-    db.execute(f"DELETE FROM terms WHERE rowid IN (SELECT id FROM entries WHERE {which})", arguments)
-    db.execute(f"DELETE FROM vectors WHERE entry IN (SELECT id FROM entries WHERE {which})", arguments)
-    if db.execute(f"DELETE FROM entries WHERE {which}", arguments).rowcount:
-        db.execute("UPDATE scopes SET removals = removals + 1 WHERE id = ?", arguments[:1])
-    return db.execute(f"DELETE FROM documents WHERE {which}", arguments).rowcount
-
-
-def hits(db: Connection, scope: int, scores: Mapping[int, float], limit: int) -> list[Hit]:
-    best = sorted(scores, key=lambda entry: (scores[entry], entry), reverse=True)[:limit]
-    found = []
-    for entry in best:
-        query = "SELECT key, text, data FROM entries WHERE id = ? AND scope = ?"
-        key, text, data = db.execute(query, (entry, scope)).fetchone()
-        found.append(Hit(key, text, json.loads(data), scores[entry] / scores[best[0]]))
-    return found
+    def transact(self, work: Callable[[Tables], T], *, write: bool = False) -> T:
+        """Block until it is done, whole or not at all. `work` may be called again, but takes effect once."""

@@ -5,15 +5,13 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from sqlite3 import Connection
 from typing import Any
 from urllib.parse import quote
 from uuid import UUID
 
 from crewrt.errors import ConfigurationError
-from crewrt.knowledge import store
 from crewrt.knowledge.index import Index
-from crewrt.knowledge.store import Entry
+from crewrt.knowledge.store import Entry, Tables
 from crewrt.knowledge.terms import storable
 from crewrt.knowledge.waiting import Write
 from crewrt.runtime.blocking import block_on
@@ -60,9 +58,9 @@ class MemoryScope:
         except (TypeError, ValueError) as error:
             raise ConfigurationError(f"The metadata of a memory must be a dict of JSON values: {error}") from None
 
-        def save(db: Connection) -> MemoryRecord:
+        def save(db: Tables) -> MemoryRecord:
             key, data = record_id(content), json.loads(details)
-            store.put(db, self._key, key, record_id(details), [Entry(content, data, tags)])
+            db.put(self._key, key, record_id(details), [Entry(content, data, tags)])
             return MemoryRecord(key, storable(content), **data)
 
         return self._index.write(save)
@@ -89,7 +87,7 @@ class MemoryScope:
 
 
 class Memory(MemoryScope):
-    """It lasts as long as this object does or, with a `path`, as long as that file."""
+    """It lasts as long as this object does or, with a `path`, as long as that file or PostgreSQL database."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, embedder: Any = None) -> None:
         self._index, self._key = Index(path, embedder), "memory/"

@@ -51,24 +51,24 @@ def by_topic(texts):
         ("strasse lodz", 8),
     ],
 )
-async def test_a_question_is_words_and_never_syntax(question, answer):
-    index = Index()
+async def test_a_question_is_words_and_never_syntax(question, answer, place):
+    index = Index(place)
     await index.put("s", "doc", map(Entry, TEXTS), "1")
 
     assert TEXTS[answer] in await found(index, question, limit=2)
 
 
 @pytest.mark.parametrize("question", ["", "  ", '"', "*", "()", "zebra", "What is the zebra?"])
-async def test_no_telling_word_in_common_finds_nothing(question):
-    index = Index()
+async def test_no_telling_word_in_common_finds_nothing(question, place):
+    index = Index(place)
     await index.put("s", "doc", map(Entry, TEXTS), "1")
 
     assert await found(index, question) == []
 
 
 @pytest.mark.parametrize("embedder", [None, by_topic])
-async def test_scope_and_tags_apply_before_ranking(embedder):
-    index = Index(embedder=embedder)
+async def test_scope_and_tags_apply_before_ranking(embedder, path):
+    index = Index(path, embedder=embedder)
     await index.put("s", "old", [Entry("a cat among many other words", tags=["rare", "pets"])], "1")
     await index.put("s", "new", [Entry("cat cat", tags=["pets"])] * 3000, "1")
     await index.put("other", "doc", [Entry("cat", tags=["rare", "pets"])] * 100, "1")
@@ -78,8 +78,32 @@ async def test_scope_and_tags_apply_before_ranking(embedder):
     assert await found(index, "cat", "nobody") == []
 
 
-async def test_common_words_still_count_in_a_large_index():
-    index = Index()
+@pytest.mark.parametrize(
+    "text",
+    ["nul\x00byte", "a & !b | (c <-> d):* 'e' \\", "x" * 100_000, " ".join(f"word{n}" for n in range(120_000))],
+    ids=["nul", "operators", "long word", "long text"],
+)
+async def test_any_text_can_be_content_question_and_name(text, place):
+    index, name = Index(place), text[:20_000]
+    await index.put(name, name, [Entry(text, {"note": name}, [name]), Entry("?!")], name)
+
+    [hit] = await index.search(name, text, tags=[name])
+
+    assert (hit.key, hit.text, hit.data) == (name, text, {"note": name})
+    assert await index.digests(name) == {name: name}
+
+
+async def test_an_update_puts_and_removes_together(place):
+    index = Index(place)
+    await index.update("s", {key: ([Entry(f"{key} 1"), Entry(f"{key} 2")], "1") for key in ("b", "gone", "a")})
+
+    await index.update("s", {"a": ([Entry("same digest")], "1"), "B": ([Entry("new")], "2")}, ["gone"])
+
+    assert [hit.text for hit in await index.entries("s")] == ["new", "a 1", "a 2", "b 1", "b 2"]
+
+
+async def test_common_words_still_count_in_a_large_index(place):
+    index = Index(place)
     await index.put("s", "first", map(Entry, ["red blue", "blue zebra", "zebra pad"]), "1")
     await index.put("s", "rest", map(Entry, ["red pad", "blue pad", "other pad"] * 2000), "1")
 
@@ -88,12 +112,12 @@ async def test_common_words_still_count_in_a_large_index():
     assert len(await found(index, "pad", limit=2000)) == 2000
 
 
-async def test_a_document_is_replaced_whole_or_not_at_all():
+async def test_a_document_is_replaced_whole_or_not_at_all(path):
     def broken():
         yield Entry("new kitten")
         raise OSError("disk")
 
-    index = Index(embedder=by_topic)
+    index = Index(path, embedder=by_topic)
     await index.put("s", "doc", [Entry("old cat")], "1")
     with pytest.raises(OSError, match="disk"):
         await index.put("s", "doc", broken(), "2")
@@ -104,7 +128,7 @@ async def test_a_document_is_replaced_whole_or_not_at_all():
     assert (await found(index, "kitten"), await found(index, "car")) == ([], ["a truck"])
 
 
-async def test_a_changed_embedder_embeds_anew_and_an_unchanged_one_does_not(tmp_path):
+async def test_a_changed_embedder_embeds_anew_and_an_unchanged_one_does_not(path):
     seen = []
 
     def model(order):
@@ -114,10 +138,10 @@ async def test_a_changed_embedder_embeds_anew_and_an_unchanged_one_does_not(tmp_
 
         return embed
 
-    await Index(tmp_path / "i.db").put("s", "doc", [Entry("a cat"), Entry("a truck")], "1")
+    await Index(path).put("s", "doc", [Entry("a cat"), Entry("a truck")], "1")
 
     for order, times in ((1, 1), (1, 1), (-1, 2)):
-        assert await found(Index(tmp_path / "i.db", model(order)), "kitten") == ["a cat"]
+        assert await found(Index(path, model(order)), "kitten") == ["a cat"]
         assert seen.count("a cat") == times
 
 
@@ -127,7 +151,7 @@ async def test_a_broken_embedder_is_named(reply):
         await Index(embedder=lambda texts: reply).search("s", "cat")
 
 
-async def test_several_loops_share_an_index_and_embed_each_entry_once():
+async def test_several_loops_share_an_index_and_embed_each_entry_once(path):
     seen, threads = [], set()
 
     def embed(texts):
@@ -135,7 +159,7 @@ async def test_several_loops_share_an_index_and_embed_each_entry_once():
         threads.add(threading.current_thread())
         return by_topic(texts)
 
-    memory = Memory(embedder=embed)
+    memory = Memory(path, embedder=embed)
 
     async def work(number):
         await memory.remember(f"cat {number}")

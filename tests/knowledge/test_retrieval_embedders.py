@@ -28,9 +28,9 @@ async def endpoint():
 @pytest.mark.parametrize(
     ("provider", "key", "path"), [("openai", "api_base", "/v1"), ("ollama", "url", "/api/embeddings")]
 )
-async def test_an_endpoint_in_crewais_form_is_used_and_retried(endpoint, provider, key, path):
+async def test_an_endpoint_in_crewais_form_is_used_and_retried(endpoint, provider, key, path, place):
     config = {key: str(endpoint.make_url(path)), "model_name": "small", "api_key": "secret-key", "dimensions": 2}
-    memory = Memory(embedder={"provider": provider, "config": config})
+    memory = Memory(place, embedder={"provider": provider, "config": config})
     endpoint.failures.append((429, "slow down"))
     memory.remember("a cat")
     memory.remember("a truck")

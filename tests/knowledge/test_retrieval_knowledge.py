@@ -66,11 +66,11 @@ async def test_a_thousand_runs_at_once_index_once():
     assert seen.count("Bees dance.") == 2
 
 
-async def test_a_stored_collection_is_reused_and_holds_only_its_present_sources(tmp_path):
+async def test_a_stored_collection_is_reused_and_holds_only_its_present_sources(path):
     seen = []
 
     async def ask(name, *texts):
-        knowledge = Knowledge(facts(*texts), collection_name=name, path=tmp_path / "k.db", embedder=counting(seen))
+        knowledge = Knowledge(facts(*texts), collection_name=name, path=path, embedder=counting(seen))
         return {snippet.content for snippet in await knowledge.query("bees")}
 
     assert await ask("a", "Bees dance.", "Bees sting.") == {"Bees dance.", "Bees sting."}
@@ -78,7 +78,7 @@ async def test_a_stored_collection_is_reused_and_holds_only_its_present_sources(
     assert await ask("a", "Bees dance.") == {"Bees dance."}
     assert seen.count("Bees dance.") == 1
     with pytest.raises(ConfigurationError, match="collection_name"):
-        Knowledge(path=tmp_path / "k.db")
+        Knowledge(path=path)
 
 
 @pytest.mark.parametrize("config", [{"results_limit": 1}, {"score_threshold": 0.9}])

@@ -31,8 +31,8 @@ def prompt(llm):
     return llm.requests[-1].messages[-1]["content"]
 
 
-async def test_remember_recall_and_forget():
-    memory = Memory()
+async def test_remember_recall_and_forget(place):
+    memory = Memory(place)
     tea = await memory.remember("Ann likes tea", categories=["taste"], metadata={"year": 2026})
     await memory.remember("Ann likes tea", categories=["taste"], metadata={"year": 2026})
     await asyncio.create_task(memory.remember("Ann lives in Oslo"))
@@ -44,8 +44,8 @@ async def test_remember_recall_and_forget():
         memory.forget()
 
 
-def test_setting_up_without_a_loop_needs_no_await():
-    memory = Memory()
+def test_setting_up_without_a_loop_needs_no_await(place):
+    memory = Memory(place)
     memory.remember("Crews can be sequential")
     llm = ScriptedLLM([search("sequential crews"), "done"])
 
@@ -55,20 +55,21 @@ def test_setting_up_without_a_loop_needs_no_await():
     assert len(memory.recall_sync("facts")) == 1
 
 
-async def test_changes_that_are_not_awaited_are_made_in_order_even_at_exit(tmp_path):
-    code = """import asyncio, crewrt
+async def test_changes_that_are_not_awaited_are_made_in_order_even_at_exit(path):
+    code = """import asyncio, sys, crewrt
 async def main():
-    memory = crewrt.Memory('m.db')
+    memory = crewrt.Memory(sys.argv[1])
     for n in range(50): memory.remember(f'cat {n}')
     memory.forget('cat 49')
 asyncio.run(main())"""
 
-    assert await python("-c", code) == (0, "", "")
-    assert set(await contents(Memory(tmp_path / "m.db"), "cat")) == {f"cat {n}" for n in range(49)}
+    # A host name is looked up in a thread pool, and those close at exit.
+    assert await python("-c", code, path.replace("127.0.0.1", "localhost")) == (0, "", "")
+    assert set(await contents(Memory(path), "cat")) == {f"cat {n}" for n in range(49)}
 
 
-async def test_scopes_with_look_alike_names_stay_apart():
-    memory = Memory()
+async def test_scopes_with_look_alike_names_stay_apart(place):
+    memory = Memory(place)
     scopes = [
         memory,
         *map(memory.scope, ["a", "A", "a/b", "a%2Fb", "ab", "%", "..", "a "]),
@@ -110,14 +111,19 @@ async def test_the_memory_of_a_run_is_freed_when_it_ends():
     assert (during, count(), str(still_held.value)) == ([before + 1], before, "down")
 
 
-@pytest.mark.parametrize("kind", ["true", "object", "file"])
-async def test_concurrent_users_recall_only_their_own(kind, tmp_path):
+@pytest.fixture(params=["true", "object", "file", "postgres"])
+def memory(request, tmp_path):
+    if request.param == "postgres":
+        return Memory(request.getfixturevalue("database"))
+    return {"true": True, "object": Memory(), "file": Memory(tmp_path / "m.db")}[request.param]
+
+
+async def test_concurrent_users_recall_only_their_own(memory):
     async def model(messages):
         if results := tool_results(messages):
             return messages[1]["content"] + results[0]
         return search("secret", scope="0", memory_scope="0")
 
-    memory = {"true": True, "object": Memory(), "file": Memory(tmp_path / "m.db")}[kind]
     worker = agent(model, memory=memory, cache=InMemoryToolCache())
     await asyncio.gather(*(worker.kickoff(f"My secret is <{n}>", memory_scope=n) for n in range(40)))
 
@@ -188,8 +194,8 @@ async def test_a_replay_remembers_earlier_tasks_and_not_those_that_it_redoes(che
     assert "beta" not in prompt(llm)
 
 
-async def test_resume_saves_nothing_again_and_needs_the_same_scope(checkpoint, heard):
-    memory, llm = Memory(), ScriptedLLM([save("vault 4711"), "vault noted", LLMError("down"), "done"])
+async def test_resume_saves_nothing_again_and_needs_the_same_scope(checkpoint, heard, place):
+    memory, llm = Memory(place), ScriptedLLM([save("vault 4711"), "vault noted", LLMError("down"), "done"])
     team = crew(agent(llm), "First", "Second", memory=memory, checkpoint=checkpoint)
     with pytest.raises(LLMError):
         await team.kickoff(run_id="r", memory_scope="ann")
@@ -205,8 +211,8 @@ async def test_resume_saves_nothing_again_and_needs_the_same_scope(checkpoint, h
     assert [event.type for event in heard].count("memory_save_completed") == 3
 
 
-async def test_only_an_accepted_answer_is_kept_and_a_session_holds_no_recalled_text():
-    memory, session, llm = Memory(), Session(), ScriptedLLM(["bad tea", "good tea"])
+async def test_only_an_accepted_answer_is_kept_and_a_session_holds_no_recalled_text(place):
+    memory, session, llm = Memory(place), Session(), ScriptedLLM(["bad tea", "good tea"])
     memory.remember("Ann likes tea")
     worker = agent(llm, memory=memory, guardrail=lambda output: ("good" in output.raw, output.raw))
 
@@ -217,8 +223,8 @@ async def test_only_an_accepted_answer_is_kept_and_a_session_holds_no_recalled_t
     assert [message["content"] for message in session.history] == ["Some tea?", "good tea"]
 
 
-async def test_memory_holds_for_an_agent_that_takes_over():
-    memory, billing = Memory(), Agent(name="Billing", llm=ScriptedLLM([save("Refund sent"), "Refund done"]))
+async def test_memory_holds_for_an_agent_that_takes_over(place):
+    memory, billing = Memory(place), Agent(name="Billing", llm=ScriptedLLM([save("Refund sent"), "Refund done"]))
 
     await Agent(
         name="Desk",

@@ -5,11 +5,16 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from crewrt.errors import ConfigurationError, CrewrtError
+from crewrt.knowledge.sqlite_tables import SqliteTables
+from crewrt.knowledge.store import Tables
+
+T = TypeVar("T")
 
 FORMAT = 1
 _APPLICATION = 0x63727472
@@ -29,7 +34,7 @@ CREATE INDEX vectors_in_order ON vectors (embedder, scope, entry)
 """
 
 
-class Database:
+class SqliteStorage:
     """It opens on first use, and closes when it is dropped."""
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
@@ -38,12 +43,11 @@ class Database:
         self._connection: sqlite3.Connection | None = None
         self._pid = 0
 
-    @contextmanager
-    def transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+    def transact(self, work: Callable[[Tables], T], *, write: bool = False) -> T:
         with self.lock:
             try:
                 with _transaction(self._connected(), write) as db:
-                    yield db
+                    return work(SqliteTables(db))
             except sqlite3.Error as error:
                 raise CrewrtError(
                     f"The search index {self.path or 'in memory'} can't be used: {error}. Check that path= names a "

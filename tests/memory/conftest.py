@@ -1,0 +1,3 @@
+from tests.knowledge.places import address, addresses, path, place
+
+__all__ = ["address", "addresses", "path", "place"]
