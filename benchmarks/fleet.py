@@ -30,9 +30,7 @@ async def process(*arguments):
 
 
 async def measured(name, url, job):
-    query = (
-        "SELECT pg_current_wal_lsn() - '0/0', pg_current_xact_id()::text::bigint, pg_database_size(current_database())"
-    )
+    query = "SELECT pg_current_wal_lsn() - '0/0', txid_current(), pg_database_size(current_database())"
     await job(RUNS)
     [before], began, numbers = await Database.at(url).fetch(query), time.monotonic(), iter(range(RUNS))
 
@@ -46,7 +44,7 @@ async def measured(name, url, job):
     wal, transactions, size = (float(new - old) / RUNS for new, old in zip(after, before, strict=True))
     print(
         f"{name}: {RUNS / seconds:.0f} runs a second. A run of {CALLS_A_RUN} calls: {rows / (RUNS + 1):.1f} journal "
-        f"writes with records, {transactions:.2f} transactions, {wal / 1000:.1f} KB of WAL, {size / 1000:.1f} KB stored",
+        f"writes, {transactions:.2f} transactions, {wal / 1000:.1f} KB of WAL, {size / 1000:.1f} KB stored",
         flush=True,
     )
 

@@ -21,8 +21,9 @@ async def complete(request):
     model, messages = body["model"], body["messages"]
     number = int(re.search(r"case (\d+)", next(text_of(m["content"]) for m in messages if m["role"] == "user"))[1])
     head = {"id": f"chatcmpl-{number}-{len(messages)}", "created": 1700000000, "model": model}
-    if body.get("stream"):
+    if model == "stream":
         return await stream(request, head, number)
+    head["stream"] = bool(body.get("stream"))
     if model == "crowd":
         await asyncio.sleep(1)
     if "delegate_work_to_coworker" in str(body.get("tools")):
@@ -42,11 +43,15 @@ def manage(head, messages, number):
 
 def call(head, name, **arguments):
     function = {"name": name, "arguments": json.dumps(arguments)}
-    calls = [{"id": head["id"].replace("chatcmpl", "call"), "type": "function", "function": function}]
+    calls = [{"index": 0, "id": head["id"].replace("chatcmpl", "call"), "type": "function", "function": function}]
     return reply(head, "tool_calls", content=None, tool_calls=calls)
 
 
 def reply(head, finish, **message):
+    if head.pop("stream"):
+        choice = {"index": 0, "delta": {"role": "assistant", **message}, "finish_reason": finish}
+        chunk = json.dumps({**head, "object": "chat.completion.chunk", "choices": [choice], "usage": USAGE})
+        return web.Response(text=f"data: {chunk}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
     choice = {"index": 0, "message": {"role": "assistant", **message}, "finish_reason": finish}
     return web.json_response({**head, "object": "chat.completion", "choices": [choice], "usage": USAGE})
 

@@ -38,7 +38,8 @@ def is_postgres(location: object) -> bool:
 def without_password(location: str) -> str:
     if not is_postgres(location):
         return location
-    return re.sub(r"(?<=[?&])(ssl)?password=[^&]*&?", "", re.sub(r"^(\w+://[^:/@]*):.*@", r"\1@", location))
+    location = re.sub(r"(?<=[?&])(ssl)?password=[^&]*&?", "", location)
+    return re.sub(r"^(\w+://[^:/@]*):.*@", r"\1@", location)
 
 
 def check_driver() -> None:
@@ -125,8 +126,9 @@ class Database:
         async with self._turn:
             if self._pool is None:
                 try:
+                    await (await self.connect()).close()  # a pool that keeps no connection would not notice
                     self._pool = await asyncpg.create_pool(
-                        self._url, min_size=1, max_size=POOL_SIZE, reset=_nothing_to_reset, **self._options()
+                        self._url, min_size=0, max_size=POOL_SIZE, reset=_nothing_to_reset, **self._options()
                     )
                 except ValueError:  # its message may quote a part of the password
                     raise ConfigurationError(

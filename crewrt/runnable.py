@@ -9,7 +9,7 @@ from crewrt.definition import did_you_mean
 from crewrt.errors import ConfigurationError, HumanFeedbackPending, ResumeMismatchError, RunConflictError
 from crewrt.files import file_refs, gather_files
 from crewrt.runtime.blocking import block_on, refuse_to_block
-from crewrt.runtime.journal import Journal, as_stored, describe_value, fingerprint_of
+from crewrt.runtime.journal import Journal, Takeover, as_stored, describe_value, fingerprint_of
 from crewrt.runtime.run import Guest, Job, Run, new_run_id, outcome
 from crewrt.runtime.scope import Reader, current_scope
 from crewrt.runtime.step import Step
@@ -65,11 +65,6 @@ def as_checkpoint(given: Any) -> Any:
     raise ConfigurationError(
         "checkpoint= takes True or a CheckpointConfig, as in CheckpointConfig(location='runs.db')."
     )
-
-
-def check_run_id(run_id: object) -> None:
-    if run_id is not None and not (isinstance(run_id, str) and 0 < len(run_id) <= 512 and run_id.isprintable()):
-        raise ConfigurationError(f"A run_id is printable text of 1 to 512 characters, but got {run_id!r:.80}.")
 
 
 class Runnable(Generic[T]):
@@ -194,7 +189,8 @@ class Runnable(Generic[T]):
         if first is not None and options.setdefault(self.first_option, first) is not first:
             raise TypeError(f"kickoff got {self.first_option!r} twice.")
         run_id, config = options.pop("run_id", None), as_checkpoint(options.pop("checkpoint", self.checkpoint))
-        check_run_id(run_id)
+        if run_id is not None and not (isinstance(run_id, str) and 0 < len(run_id) <= 512 and run_id.isprintable()):
+            raise ConfigurationError(f"A run_id is printable text of 1 to 512 characters, but got {run_id!r:.80}.")
         if not isinstance(options.get("inputs", {}), Mapping):
             raise ConfigurationError("inputs must map placeholder names to values, as in inputs={'topic': 'bees'}.")
 
@@ -225,7 +221,7 @@ class Runnable(Generic[T]):
         return start
 
     def resumer(
-        self, run: "str | HumanFeedbackPending", answers: Answers | None, takeover: bool, given: Mapping[str, Any]
+        self, run: "str | HumanFeedbackPending", answers: Answers | None, takeover: Takeover, given: Mapping[str, Any]
     ) -> "Starter":
         options = self._checked(given, self.accepted_options & _LIVE)
         config = as_checkpoint(options.pop("checkpoint", self.checkpoint))

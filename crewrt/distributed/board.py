@@ -30,8 +30,10 @@ MIGRATIONS = [
         terms text NOT NULL,
         request text NOT NULL,
         token text NOT NULL,
+        queue text NOT NULL,
         created_at float8 NOT NULL DEFAULT extract(epoch FROM clock_timestamp()),
         status text NOT NULL DEFAULT 'running',
+        woken_at timestamptz NOT NULL DEFAULT clock_timestamp(),
         ending text,
         answers text,
         last_id bigint NOT NULL DEFAULT 0,
@@ -41,6 +43,7 @@ MIGRATIONS = [
     ) WITH (fillfactor = 70);
     CREATE INDEX ON crewrt.submissions (created_at);
     CREATE INDEX ON crewrt.submissions (status) WHERE status = 'running';
+    CREATE TABLE crewrt.fleet AS SELECT left(md5(random()::text), 8) AS id;
     CREATE TABLE crewrt.events (
         run_id text COLLATE "C" REFERENCES crewrt.submissions ON DELETE CASCADE,
         last_id bigint,
@@ -64,7 +67,7 @@ WITH verdict AS (
         WHEN (SELECT count(*) FROM crewrt.submissions WHERE status = 'running') >= $5 THEN 'full'
     END AS refusal
 ), added AS (
-    INSERT INTO crewrt.submissions SELECT $1, $2::text, $3::text, $4 FROM verdict WHERE refusal IS NULL
+    INSERT INTO crewrt.submissions SELECT $1, $2::text, $3::text, $4, $6::text FROM verdict WHERE refusal IS NULL
     ON CONFLICT DO NOTHING RETURNING 'done'
 )
 SELECT coalesce((SELECT refusal FROM verdict), (SELECT * FROM added), 'exists')
@@ -97,7 +100,8 @@ _REPORT = _with_event(
     EVENTS,
 )
 _REOPEN = _with_event(
-    """SET last_id = last_id + 1, status = 'running', ending = NULL, tries = 0, answers = coalesce($4, answers)
+    """SET last_id = last_id + 1, status = 'running', ending = NULL, tries = 0, answers = coalesce($4, answers),
+        woken_at = clock_timestamp()
     WHERE status IN ('paused', 'failed') AND last_id = $5""",
     EVENTS,
 )
@@ -107,6 +111,14 @@ _CANCEL = _with_event(
     EVENTS,
     STOPS,
 )
+
+_OVERDUE = """
+UPDATE crewrt.submissions SET woken_at = clock_timestamp() WHERE run_id IN (
+    SELECT run_id FROM crewrt.submissions
+    WHERE status = 'running' AND tries = 0 AND queue = $1 AND woken_at < clock_timestamp() - $2 * interval '1 second'
+    ORDER BY woken_at LIMIT 100 FOR UPDATE SKIP LOCKED
+) RETURNING run_id
+"""
 
 _READ = """
 SELECT place, terms, created_at, status, ending, run.last_id, ARRAY(
@@ -127,15 +139,26 @@ class Board:
     def __init__(self, database: Database) -> None:
         self.database = database
 
-    async def submit(self, run_id: str, order: Order, request: Mapping[str, Any], most: int | None) -> str:
+    async def submit(self, run_id: str, order: Order, request: Mapping[str, Any], queue: str, most: int | None) -> str:
         """`done`, `exists`, or `full` if `most` runs are going."""
         terms, asked = json.dumps(asdict(order)), encode(request, "What submit was given").decode()
-        return str((await self._fetch(_SUBMIT, run_id, terms, asked, _token(), most))[0][0])
+        return str((await self._fetch(_SUBMIT, run_id, terms, asked, _token(), most, queue))[0][0])
 
     async def withdraw(self, run_id: str) -> bool:
         """Unless a worker has taken it."""
         query = "DELETE FROM crewrt.submissions WHERE run_id = $1 AND attempt = 0 RETURNING 1"
         return bool(await self._fetch(query, run_id))
+
+    async def erase(self, run_id: str) -> None:
+        await self._fetch("DELETE FROM crewrt.submissions WHERE run_id = $1", run_id)
+
+    async def overdue(self, queue: str, seconds: float) -> list[str]:
+        """Runs that no worker has taken in this time. Each is given to one caller, once in that time."""
+        return [run_id for (run_id,) in await self._fetch(_OVERDUE, queue, seconds)]
+
+    async def fleet_id(self) -> str:
+        """It tells this database from any other."""
+        return str((await self._fetch("SELECT id FROM crewrt.fleet"))[0][0])
 
     async def take(self, run_id: str, scheduled_at: datetime) -> Any:
         """The run's row, which from now on only this attempt can report to; or None."""
@@ -165,7 +188,7 @@ class Board:
         return {row["place"] - 1: row for row in await self._fetch(_READ, run_ids, seen)}
 
     async def standings(self, run_ids: Sequence[str]) -> dict[str, Any]:
-        query = "SELECT run_id, status, attempt FROM crewrt.submissions WHERE run_id = ANY($1)"
+        query = "SELECT run_id, status, attempt, queue FROM crewrt.submissions WHERE run_id = ANY($1)"
         return {row["run_id"]: row for row in await self._fetch(query, run_ids)}
 
     async def newest(self, prefix: str, query: ListRuns) -> list[Any]:

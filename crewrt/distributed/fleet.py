@@ -17,9 +17,9 @@ from crewrt.errors import (
     RunNotFoundError,
     SchedulerUnavailableError,
 )
+from crewrt.logs import logger
 from crewrt.postgres import Database, is_postgres
 from crewrt.resources import loop_resources
-from crewrt.runnable import check_run_id
 from crewrt.server.callers import Refusal
 from crewrt.server.catalog import Order, run_id_for
 from crewrt.server.schemas import as_json
@@ -60,6 +60,7 @@ class Fleet:
             raise ConfigurationError("heartbeat_timeout must be at least 1 second.")
         self.checkpoint = CheckpointConfig(self._url)
         self.task_queue, self.heartbeat_timeout, self._temporal = task_queue, heartbeat_timeout, temporal
+        self._id = ""
 
     async def submit(
         self,
@@ -74,7 +75,9 @@ class Fleet:
         """Start what the workers have under this name. `owner` is what their `context_for` is given."""
         if not (isinstance(name, str) and isinstance(inputs, Mapping | None) and isinstance(message, str | None)):
             raise ConfigurationError("submit takes a name, with a dict of inputs or message='text'.")
-        check_run_id(run_id)
+        for text in (run_id, session):
+            if text is not None and not (isinstance(text, str) and 0 < len(text) <= 200 and text.isprintable()):
+                raise ConfigurationError("A run_id or session is printable text of 1 to 200 characters.")
         order = Order(name, None if owner is None else str(owner), session, detailed=True)
         # It may be a persisted flow, whose runs are named after its state.
         state_id = (inputs or {}).get("id") if run_id is None else None
@@ -119,64 +122,66 @@ class Fleet:
                 ) from None
         return self._temporal
 
+    async def in_temporal(self, queue: str) -> str:
+        """Its name there holds the database's id, so that fleets on two databases never get each other's runs."""
+        self._id = self._id or await self.board.fleet_id()
+        return f"{queue}-{self._id}"
+
     async def hand_over(self, run_id: str, order: Order, request: Mapping[str, Any], most: int | None = None) -> None:
         await self.client()
-        verdict = await self.board.submit(run_id, order, request, most)
+        verdict = await self.board.submit(run_id, order, request, self.task_queue, most)
         if verdict == "full":
             raise Refusal(429, "too_many_runs", f"{most} runs are going. Try again shortly.")
         if verdict == "exists":
-            await self._wake_if_going(run_id)  # whoever submitted it may have died before this
             raise RunExistsError(f"Run {run_id!r} exists already. Get it with fleet.run(run_id), or use another id.")
         try:
-            await self._wake(run_id)
-        except BaseException:
-            await self.board.withdraw(run_id)
-            raise
+            await self.wake(run_id, self.task_queue)
+        except SchedulerUnavailableError:
+            if await self.board.withdraw(run_id):
+                raise
 
     async def reopen(self, seen: Mirror, answers: Mapping[str, Any]) -> None:
         """Of several who saw the same pause, one wins."""
-        await self.client()
-        if seen.is_open and not answers:
-            return await self._wake(seen.run_id)
         given = {request_id: as_json(answer) for request_id, answer in answers.items()}
         if not await self.board.reopen(seen.run_id, seen.last_id, given):
-            await self._wake_if_going(seen.run_id)
             raise RunConflictError(f"Run {seen.run_id!r} is not paused or failed, or someone else has resumed it.")
-        await self._wake(seen.run_id)
+        await self._wake_if(seen.run_id, "running")
 
     async def cancel(self, run_id: str) -> None:
         await self.board.cancel(run_id)
-        if (await self.board.standings([run_id])).get(run_id, {"status": ""})["status"] == "cancelled":
-            await self.close_journal(run_id)
-            with suppress(SchedulerUnavailableError):  # it has stopped anyway; only its workflow goes on waiting
-                await self._wake(run_id)
+        await self._wake_if(run_id, "cancelled")
 
     async def close_journal(self, run_id: str) -> None:
         """Whichever worker holds the run can start no tool after this."""
         with suppress(RunNotFoundError, RunConflictError):
             await self.checkpoint.cancel(run_id, takeover=True)
 
-    async def _wake_if_going(self, run_id: str) -> None:
-        if (await self.board.standings([run_id])).get(run_id, {"status": ""})["status"] == "running":
-            await self._wake(run_id)
+    async def _wake_if(self, run_id: str, status: str) -> None:
+        """The change is saved, so it is no error if Temporal is away: workers wake what nobody has taken."""
+        if (row := (await self.board.standings([run_id])).get(run_id)) and row["status"] == status:
+            if status == "cancelled":
+                await self.close_journal(run_id)
+            try:
+                await self.wake(run_id, row["queue"])
+            except SchedulerUnavailableError as error:
+                logger().warning("run_not_woken", run_id=run_id, reason=str(error))
 
-    async def _wake(self, run_id: str) -> None:
+    async def wake(self, run_id: str, queue: str) -> None:
         """Signal the run's workflow, which is started if there is none. Doing so twice does no harm."""
         from temporalio.service import RPCError
 
         from crewrt.distributed.workflow import WAKE, WORKFLOW
 
+        queue = await self.in_temporal(queue)
         try:
             await (await self.client()).start_workflow(
                 WORKFLOW,
                 args=[run_id, self.heartbeat_timeout],
-                id=f"{self.task_queue}/{run_id}",
-                task_queue=self.task_queue,
+                id=f"{queue}/{run_id}",
+                task_queue=queue,
                 start_signal=WAKE,
                 task_timeout=timedelta(seconds=min(self.heartbeat_timeout, 10)),
                 rpc_timeout=_RPC_TIMEOUT,
             )
         except RPCError as error:
-            raise SchedulerUnavailableError(
-                f"Temporal did not take run {run_id!r}: {error}. Repeat the call."
-            ) from None
+            raise SchedulerUnavailableError(f"Temporal did not take run {run_id!r}: {error}. Try again.") from None

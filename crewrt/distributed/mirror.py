@@ -16,7 +16,7 @@ _ALL_SEEN = 2**62
 
 class Mirror(Feed):
     order: Order
-    created_at: float
+    created_at = 0.0
 
     def __init__(self, mirrors: "Mirrors", run_id: str, *, with_events: bool) -> None:
         super().__init__(detailed=False)
@@ -42,6 +42,8 @@ class Mirror(Feed):
         return self
 
     def apply(self, row: Any) -> None:
+        if row is not None and self.created_at not in (0, row["created_at"]):
+            row = None  # it was deleted, and another run has its id
         if row is not None and row["last_id"] < self.last_id:  # a later read has overtaken this one
             return
         if row is not None:

@@ -2,10 +2,18 @@
 
 import json
 from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from crewrt.errors import AnswerError, CrewrtError, HumanFeedbackPending, RunCancelledError, RunConflictError
+from crewrt.errors import (
+    AnswerError,
+    CrewrtError,
+    HumanFeedbackPending,
+    RunCancelledError,
+    RunConflictError,
+    RunNotFoundError,
+)
 from crewrt.runtime.answers import settle
 from crewrt.runtime.journal import Status
 from crewrt.server.ending import answer_in
@@ -78,8 +86,6 @@ class RemoteRun:
         seen = await self.fleet.mirror(self.run_id, with_events=False).load()
         waiting = {request.id: request for request in seen.ending.requests}
         if answers and seen.ending.status != "paused":
-            if seen.is_open:
-                await self.fleet.reopen(seen, {})
             raise RunConflictError(f"Run {self.run_id!r} is {seen.ending.status}, so it takes no answers.")
         for request_id, answer in answers.items():
             if request_id not in waiting:
@@ -95,3 +101,10 @@ class RemoteRun:
         """Once this returns, it starts no further tool. One that has ended stays as it is."""
         await self.status()
         await self.fleet.cancel(self.run_id)
+
+    async def delete(self) -> None:
+        """Cancel it, and erase all that is stored of it."""
+        await self.cancel()
+        with suppress(RunNotFoundError):  # it never began
+            await self.fleet.checkpoint.delete(self.run_id)
+        await self.fleet.board.erase(self.run_id)

@@ -116,7 +116,7 @@ class HandedRuns(Runs):
             await mirror.load()
         except RunNotFoundError:
             self._forget(run_id)
-            return None
+            return await self._find(run_id) if run else None
         if (name := self._served_name(mirror.order)) is None:
             return None
         run = run or HandedRun(mirror, mirror.order.renamed(name), self.catalog)

@@ -14,11 +14,18 @@ from crewrt.distributed.board import STOPS, order_in
 from crewrt.distributed.outbox import Courier, Outbox
 from crewrt.distributed.watch import Watch
 from crewrt.distributed.workflow import ADVANCE, RunWorkflow
-from crewrt.errors import ConfigurationError, RunConflictError, RunNotFoundError, StoreUnavailableError
+from crewrt.errors import (
+    ConfigurationError,
+    CrewrtError,
+    RunCancelledError,
+    RunConflictError,
+    RunNotFoundError,
+    StoreUnavailableError,
+)
 from crewrt.logs import logger
 from crewrt.runnable import Starter
-from crewrt.runtime.questions import has_console
 from crewrt.runtime.run import Run
+from crewrt.runtime.scope import in_service
 from crewrt.runtime.step import describe
 from crewrt.server.catalog import Catalog, Order
 from crewrt.server.ending import Ending
@@ -35,7 +42,7 @@ if TYPE_CHECKING:
 MOST_TRIES = 50
 """A run that has lost this many workers in a row is probably what kills them."""
 
-_PASSING = (RunConflictError, StoreUnavailableError)
+OVERDUE_SECONDS = 10
 
 
 async def run_worker(
@@ -52,11 +59,11 @@ async def run_worker(
     await fleet.board.prepare()
     worker = Worker(
         await fleet.client(),
-        task_queue=fleet.task_queue,
+        task_queue=await fleet.in_temporal(fleet.task_queue),
         workflows=[RunWorkflow],
         activities=[advancer.advance],
         max_concurrent_activities=max_runs,
-        max_cached_workflows=0,  # or a paused run would hold memory here, and wait for this worker after its death
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),  # how long an answer waits for a dead worker
         max_heartbeat_throttle_interval=timedelta(seconds=0.1),
         graceful_shutdown_timeout=timedelta(seconds=drain_seconds),
     )
@@ -64,9 +71,20 @@ async def run_worker(
         async with worker:
             if on_ready:
                 on_ready()
-            await asyncio.Event().wait()
+            await _wake_the_overlooked(fleet)
     finally:
         await advancer.aclose()
+
+
+async def _wake_the_overlooked(fleet: "Fleet") -> None:
+    """A client saves a run or an answer, then tells Temporal. This covers for one that stopped between the two."""
+    while True:
+        try:
+            for run_id in await fleet.board.overdue(fleet.task_queue, OVERDUE_SECONDS):
+                await fleet.wake(run_id, fleet.task_queue)
+        except CrewrtError as error:
+            logger().warning("runs_not_woken", reason=str(error))
+        await asyncio.sleep(OVERDUE_SECONDS / 2)
 
 
 class Advancer:
@@ -84,7 +102,7 @@ class Advancer:
     async def advance(self, run_id: str) -> str:
         """Return the run's status. An exception has Temporal try again, on any worker."""
         beating = asyncio.create_task(_beat())
-        has_console.set(False)
+        in_service.set(True)
         try:
             return await self._advance(run_id)
         except Exception as error:
@@ -113,8 +131,10 @@ class Advancer:
         outbox = Outbox(self._courier, row["run_id"], row["attempt"], row["last_id"], detailed=order.detailed)
         try:
             job = (await self._starter(row, order, outbox))(outbox)
-        except _PASSING:
+        except StoreUnavailableError:
             raise
+        except RunCancelledError:
+            ending = Ending("cancelled")
         except Exception as error:
             logger().error("run_failed", run_id=outbox.run_id, exc_info=error)
             ending = Ending("failed", error=describe(error))
@@ -132,6 +152,8 @@ class Advancer:
             )
         order = order.renamed(catalog.name_for(order.name))
         state = await self._saved(run_id) if row["attempt"] > 1 else None
+        if state and state.status == "cancelled":  # through its checkpoint
+            raise RunCancelledError
         if row["tries"] > 1 and row["last_id"]:  # the last worker's final events may be lost, or never be completed
             outbox.add(Entry.of("reset", run_id=run_id))
             for entry in recorded_entries(state, detailed=order.detailed) if state else ():
@@ -141,8 +163,12 @@ class Advancer:
             return catalog.starter(order, context, json.loads(row["request"]), run_id)
         given = json.loads(row["answers"] or "{}")
         answers = {asked.id: as_answer(asked, given[asked.id]) for asked in state.requests if asked.id in given}
+
+        async def is_still_ours() -> bool:
+            return bool((await self._board.standings([run_id])).get(run_id, {}).get("attempt") == row["attempt"])
+
         # Temporal has given up on the last holder. If that one is only frozen, this fences it off.
-        return catalog.resumer(order, context, run_id, answers, takeover=True)
+        return catalog.resumer(order, context, run_id, answers, takeover=is_still_ours)
 
     async def _saved(self, run_id: str) -> RuntimeState | None:
         try:
@@ -165,7 +191,8 @@ class Advancer:
                 job.stop("interrupted")
                 await asyncio.wait([job.task])
             error = None if job.task.cancelled() else job.task.exception()
-        if isinstance(error, _PASSING):
+        has_lost_claim = not hasattr(job, "journal") or job.journal.is_broken
+        if isinstance(error, StoreUnavailableError) or (isinstance(error, RunConflictError) and has_lost_claim):
             raise error
         if job.status_if_cancelled == "interrupted":
             raise RunConflictError("The run was cancelled, or taken over by another worker.")

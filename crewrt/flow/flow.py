@@ -24,6 +24,7 @@ from crewrt.flow.state import Merge, SharedState
 from crewrt.pricing import cost_of
 from crewrt.runnable import Answers, LiveOptions, Runnable, Starter, as_checkpoint
 from crewrt.runtime.blocking import block_on
+from crewrt.runtime.journal import Takeover
 from crewrt.runtime.run import Guest, outcome
 from crewrt.runtime.scope import active_scope, current_scope
 from crewrt.state.codec import build, pack, parts_of, unpack
@@ -316,7 +317,7 @@ class Flow(Runnable[Any], Generic[S]):
     def _load_request(self, stored: dict[str, Any]) -> dict[str, Any]:
         return unpack(stored)  # type: ignore[no-any-return]
 
-    def resumer(self, run: Any, answers: Answers | None, takeover: bool, given: Mapping[str, Any]) -> Starter:
+    def resumer(self, run: Any, answers: Answers | None, takeover: Takeover, given: Mapping[str, Any]) -> Starter:
         if self._run_id is None or isinstance(run, HumanFeedbackPending) or run == self._run_id:
             if run is None:
                 raise ConfigurationError("This instance has no run to resume. Get one with from_pending or from_state.")

@@ -1,7 +1,7 @@
 """The journal: what a run has done so far, by step path."""
 
 from collections import defaultdict
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from hashlib import blake2b
@@ -13,6 +13,10 @@ from pydantic_core import PydanticSerializationError, from_json, to_json, to_jso
 from crewrt.errors import CheckpointError, ConfigurationError
 
 Status = Literal["running", "paused", "completed", "failed", "cancelled", "interrupted"]
+
+
+Takeover = bool | Callable[[], Awaitable[bool]]
+"""Whether to take a run from a live holder. A function is asked last, so whoever claims after its yes still wins."""
 
 
 class Record(TypedDict):
@@ -125,6 +129,11 @@ class Journal:
         except CheckpointError as error:
             self._failure = error
             raise
+
+    @property
+    def is_broken(self) -> bool:
+        """A write has failed or was refused."""
+        return self._failure is not None
 
     async def close(self, status: Status) -> None:
         if self.claim is not None and not self.changed and self.status in ("paused", "completed"):

@@ -5,7 +5,6 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 from crewrt import console, events
@@ -14,12 +13,9 @@ from crewrt.resources import loop_resources
 from crewrt.runtime.answers import Deny, HumanRequest, RequestKind, Rerun, Result, settle
 from crewrt.runtime.journal import Record, as_stored, fingerprint_of
 from crewrt.runtime.run import Guest, outcome
-from crewrt.runtime.scope import Scope, current_scope
+from crewrt.runtime.scope import Scope, current_scope, in_service
 from crewrt.runtime.step import Pause, Step, describe
 from crewrt.threads import call_user, in_thread
-
-has_console: ContextVar[bool] = ContextVar("crewrt_has_console", default=True)
-"""False in a server or worker, whose terminal is not where its users are."""
 
 
 class Question(Step[dict[str, Any]]):
@@ -118,7 +114,7 @@ async def leave_pending(request: HumanRequest) -> None:
 
 async def ask_on_console(request: HumanRequest) -> Any:
     """The default provider. Without a terminal, or at its end of input, the request stays pending."""
-    if not has_console.get() or sys.stdin is None or sys.stdin.closed or not sys.stdin.isatty():
+    if in_service.get() or sys.stdin is None or sys.stdin.closed or not sys.stdin.isatty():
         return None
     async with loop_resources().get(ask_on_console, asyncio.Lock):
         try:

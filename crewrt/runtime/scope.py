@@ -201,6 +201,8 @@ class Scope:
 
 
 active_scope: ContextVar[Scope | None] = ContextVar("crewrt_scope", default=None)
+in_service: ContextVar[bool] = ContextVar("crewrt_in_service", default=False)
+"""The run is a guest in a server or worker, so it may neither use the terminal nor end the process."""
 
 
 def current_scope() -> Scope | None:

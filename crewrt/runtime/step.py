@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 from typing import Any, ClassVar, Generic, TypeVar
 
 from crewrt import events
-from crewrt.errors import HumanFeedbackPending, ResumeMismatchError
+from crewrt.errors import FatalError, HumanFeedbackPending, ResumeMismatchError
 from crewrt.runtime.journal import Record, as_shown
-from crewrt.runtime.scope import Cast, Reader, Scope, active_scope
+from crewrt.runtime.scope import Cast, Reader, Scope, active_scope, in_service
 from crewrt.usage import UsageMetrics
 
 T = TypeVar("T")
@@ -120,6 +120,8 @@ class Step(Scope, ABC, Generic[T]):
             if isinstance(error, Pause):
                 self.on_pause(began)
             self._announce_failure(error)
+            if isinstance(error, SystemExit) and in_service.get():
+                raise FatalError(f"The run's code called sys.exit({error.code!r}).") from error
             raise
         finally:
             self.is_open = False

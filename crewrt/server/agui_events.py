@@ -87,6 +87,11 @@ class Translator:
             return
         if kind in _RUN_ENDS and not entry.path:
             yield from self._end_run(entry)
+        elif kind == "reset":  # another worker has taken over, and says again what was cut off
+            for path in list(self._speaking):
+                yield from self._withdraw(path)
+        elif kind == "run_resumed" or ('"recorded":true' in entry.data and not self._is_awaited(entry)):
+            return
         elif kind not in _BUILT_IN or kind in ("event", "agent_handoff"):
             yield ag.CustomEvent(name=kind, value=entry.fields())
         elif _is_inside_tool(entry.path):  # the tool's result speaks for it
@@ -97,10 +102,18 @@ class Translator:
             yield from self._withdraw(entry.path)
         elif kind == "tool_usage_started":
             yield from self._call_tool(entry.fields())
-        elif kind in ("task_started", "method_execution_started"):
+        elif kind in ("task_started", "method_execution_started") and entry.path not in self._steps:
             yield self._start_step(entry.fields())
         elif kind in _STEP_ENDS:
             yield from self._end_step(entry)
+
+    def _is_awaited(self, entry: Entry) -> bool:
+        """Of what is recorded, the client lacks only the ends of steps that it has seen begin."""
+        if not entry.fields().get("recorded"):
+            return True
+        call_id = self._id(entry.path)
+        is_open = call_id in self._calls and all(each.id != f"{call_id}/result" for each in self._transcript)
+        return entry.type in _STEP_ENDS and (is_open or entry.path in self._steps)
 
     def _say(self, entry: Entry) -> Events:
         if not (text := "".join(entry.texts)):
@@ -134,8 +147,9 @@ class Translator:
 
     def _call_tool(self, fields: dict[str, Any]) -> Events:
         call_id, name = self._id(fields["path"]), fields["tool_name"]
-        if call_id in self._calls:  # it was announced before the pause
+        if call_id in self._calls:  # it was announced before a pause or a takeover
             return
+        self._calls.add(call_id)
         arguments = json.dumps(fields.get("tool_args", {}))
         call = ag.ToolCall(id=call_id, function=ag.FunctionCall(name=name, arguments=arguments))
         message = ag.AssistantMessage(id=f"{call_id}/call", tool_calls=[call])

@@ -11,6 +11,7 @@ from crewrt.flow import Flow
 from crewrt.flow.saving import problems_with
 from crewrt.llm.messages import text_of
 from crewrt.runnable import Runnable, Starter
+from crewrt.runtime.journal import Takeover
 from crewrt.runtime.run import new_run_id
 from crewrt.server.callers import Refusal, prefix_of
 from crewrt.server.schemas import ID_PATTERN
@@ -103,7 +104,7 @@ class Catalog:
             raise Refusal(400, "invalid_request", f"The inputs are not valid. {problems}")
         return target.starter(inputs, options)
 
-    def resumer(self, order: Order, context: Any, run: Any, answers: Any, *, takeover: bool = False) -> Starter:
+    def resumer(self, order: Order, context: Any, run: Any, answers: Any, *, takeover: Takeover = False) -> Starter:
         return self._instance(order).resumer(run, answers, takeover, self._live_options(order, context))
 
     def _instance(self, order: Order) -> Runnable[Any]:

@@ -8,9 +8,8 @@ from typing import Any, Self
 
 from crewrt.runnable import Starter
 from crewrt.runtime.journal import Status
-from crewrt.runtime.questions import has_console
 from crewrt.runtime.run import Run
-from crewrt.runtime.scope import active_scope
+from crewrt.runtime.scope import active_scope, in_service
 from crewrt.server.catalog import Catalog, Order
 from crewrt.server.ending import Ending
 from crewrt.server.feed import Feed
@@ -75,7 +74,7 @@ class ServedRun:
 
     def launch(self, start: Starter, on_end: Callable[[Self], None]) -> None:
         context = copy_context()
-        context.run(has_console.set, False)
+        context.run(in_service.set, True)
         context.run(active_scope.set, None)
         job = context.run(start, self.feed)
         assert isinstance(job, Run)

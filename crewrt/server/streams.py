@@ -10,9 +10,8 @@ from anyio import CancelScope
 
 from crewrt.errors import ConfigurationError
 from crewrt.logs import logger
-from crewrt.runtime.questions import has_console
 from crewrt.runtime.run import Job
-from crewrt.runtime.scope import Pieces
+from crewrt.runtime.scope import Pieces, in_service
 from crewrt.runtime.step import describe
 from crewrt.runtime.stream import RunStream
 from crewrt.server.ending import Ending
@@ -101,7 +100,7 @@ class _Reader:
 def _start_without_console(run: RunStream[Any]) -> Job:
     """One that has started already keeps its context."""
     context = copy_context()
-    context.run(has_console.set, False)
+    context.run(in_service.set, True)
     return context.run(run.start)
 
 

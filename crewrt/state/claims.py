@@ -12,7 +12,7 @@ from typing import Literal
 from pydantic_core import to_json
 
 from crewrt.errors import CheckpointError, RunConflictError, RunExistsError, RunNotFoundError
-from crewrt.runtime.journal import Header, Record, Status
+from crewrt.runtime.journal import Header, Record, Status, Takeover
 from crewrt.state.store import RunInfo
 
 _serials = count(1)
@@ -111,8 +111,10 @@ class ClaimingStore(ABC):
         claim = StoreClaim(self, header["run_id"], 1)
         return await self._begin(Write("create", claim, records, "running", header), "cancelled")
 
-    async def claim(self, run_id: str, *, takeover: bool = False) -> tuple[StoreClaim, Status]:
+    async def claim(self, run_id: str, *, takeover: Takeover = False) -> tuple[StoreClaim, Status]:
         standing = await self._standing(run_id)
+        if callable(takeover) and not await takeover():
+            raise RunConflictError(f"Run {run_id!r} has passed to someone else.")
         if standing.info.status == "running" and not takeover:
             raise RunConflictError(
                 f"Run {run_id!r} is in progress, in a process that is alive. Wait for it to end or pause. "

@@ -6,14 +6,14 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
-from pydantic import Field, InstanceOf, field_validator, model_validator
+from pydantic import Field, InstanceOf, field_serializer, field_validator, model_validator
 
 from crewrt import state
 from crewrt.definition import Definition, did_you_mean
 from crewrt.errors import ConfigurationError, RunConflictError, RunNotFoundError
 from crewrt.postgres import is_postgres, without_password
 from crewrt.runtime.answers import HumanRequest, open_requests, record_answers
-from crewrt.runtime.journal import Header, Journal, Status
+from crewrt.runtime.journal import Header, Journal, Status, Takeover
 from crewrt.state.store import CheckpointProvider, RunInfo, Store
 
 SAVING_EVENTS = (
@@ -66,6 +66,10 @@ class CheckpointConfig(Definition):
     def shown_location(self) -> str | None:
         return self.location and without_password(self.location)
 
+    @field_serializer("location")
+    def _dumped(self, location: str | None) -> str | None:
+        return self.shown_location
+
     def __repr_args__(self) -> Any:
         return [("location", self.shown_location), *super().__repr_args__()]
 
@@ -76,7 +80,7 @@ class CheckpointConfig(Definition):
     async def begin(self, header: Header) -> Journal:
         return Journal(header, await self.store.create(header), self._saving_events())
 
-    async def reopen(self, run_id: str, *, takeover: bool = False) -> Journal:
+    async def reopen(self, run_id: str, *, takeover: Takeover = False) -> Journal:
         claim, status = await self.store.claim(run_id, takeover=takeover)
         journal = Journal({}, claim, self._saving_events())
         journal.status = status

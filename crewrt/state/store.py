@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 from pydantic import BaseModel, ConfigDict
 
 from crewrt.errors import CheckpointError
-from crewrt.runtime.journal import Claim, Header, Record, Status
+from crewrt.runtime.journal import Claim, Header, Record, Status, Takeover
 
 FORMAT_VERSION = 1
 
@@ -46,7 +46,7 @@ class Store(Protocol):
     async def create(self, header: Header, records: Sequence[bytes] = ()) -> Claim:
         """Start a run, whole or not at all. Raises `RunExistsError`."""
 
-    async def claim(self, run_id: str, *, takeover: bool = False) -> tuple[Claim, Status]:
+    async def claim(self, run_id: str, *, takeover: Takeover = False) -> tuple[Claim, Status]:
         """Become the run's only writer, and learn how it stood. Raises `RunConflictError` if its holder lives."""
 
     async def read(self, run_id: str) -> tuple[RunInfo, Header, list[Record]]:

@@ -64,7 +64,15 @@ class Tally(Flow):
         return {"n": self.state["n"]}
 
 
-def context_for(owner):
+class Quitter(Flow):
+    @start()
+    def leave(self):
+        raise SystemExit(2)
+
+
+async def context_for(owner):
+    if owner == "slow":
+        await note("context")
     return owner and owner.title()
 
 

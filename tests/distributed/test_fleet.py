@@ -93,7 +93,7 @@ async def test_agents_crews_and_flows_run_unchanged_and_only_ids_pass_through_te
     assert ([event["id"] for event in events], events[-1]["type"]) == ([*range(1, len(events) + 1)], "run_completed")
     assert [event async for event in run.events(after=5)] == events[5:]
     assert result.token_usage.successful_requests == 2
-    workflow = (await fleet.client()).get_workflow_handle(f"{fleet.task_queue}/r")
+    workflow = (await fleet.client()).get_workflow_handle(f"{await fleet.in_temporal(fleet.task_queue)}/r")
     assert await workflow.result() == "completed"
     assert not any(b"SECRET" in event.SerializeToString() for event in (await workflow.fetch_history()).events)
     with pytest.raises(RunExistsError):
@@ -106,7 +106,7 @@ async def test_agents_crews_and_flows_run_unchanged_and_only_ids_pass_through_te
         await flow.answer({(await pause_of(flow)).id: "yes"})
         assert (await flow.result()).output == {"n": count}
     assert not Path(".checkpoints").exists()
-    await fleet.checkpoint.delete("r")
+    await fleet.checkpoint.prune()
     with pytest.raises(RunNotFoundError):
         await run.status()
 
@@ -216,7 +216,10 @@ async def test_a_pause_is_answered_while_no_worker_lives(fleet, start_worker):
 
     assert (await runs[0].result()).raw == "refunded x for Ana"
     assert (
-        await (await fleet.client()).get_workflow_handle(f"{fleet.task_queue}/{runs[1].run_id}").result() == "cancelled"
+        await (await fleet.client())
+        .get_workflow_handle(f"{await fleet.in_temporal(fleet.task_queue)}/{runs[1].run_id}")
+        .result()
+        == "cancelled"
     )
     assert [call for call in calls() if "refund" in call] == ["refund x"]
 
@@ -245,6 +248,40 @@ async def test_a_worker_that_is_told_to_stop_passes_its_runs_on(fleet, start_wor
     gate.unlink()
     await start_worker()
     assert ((await run.result()).raw, calls().count("pay a")) == ("paid a", 1)
+
+
+async def test_an_answer_is_kept_when_temporal_is_away_and_reaches_the_runs_own_queue(fleet, start_worker, database):
+    await start_worker()
+    run = await fleet.submit("clerk", message="do refund:a")
+    await Fleet(database, f"127.0.0.1:{free_port()}").run(run.run_id).answer({(await pause_of(run)).id: True})
+    await fleet.board.database.fetch("UPDATE crewrt.submissions SET woken_at = woken_at - interval '1 minute'")
+    assert (await run.result()).raw == "refunded a for None"
+
+
+async def test_a_run_cannot_end_its_worker_and_can_be_erased(fleet, start_worker):
+    worker = await start_worker()
+    for name, cause in [("Quitter", "sys.exit"), ("desk", "Missing input")]:
+        with pytest.raises(RunFailedError, match=cause):
+            await (run := await fleet.submit(name, run_id="same")).result()
+        await run.delete()
+    assert (worker.returncode, await fleet.checkpoint.list_runs()) == (None, [])
+
+
+async def test_a_worker_that_froze_before_its_claim_does_not_displace_its_successor(fleet, start_worker):
+    frozen = await start_worker()
+    run = await fleet.submit("clerk", message="do refund:a", owner="slow")
+    request, gate, last_gate = await pause_of(run), hold("context"), hold("refund a")
+    await run.answer({request.id: True})
+    await until(lambda: calls().count("context") == 2)
+    frozen.send_signal(signal.SIGSTOP)
+    gate.unlink()
+    await start_worker()
+    await held_at("refund a")
+    frozen.send_signal(signal.SIGCONT)
+    frozen.terminate()
+    await frozen.wait()
+    last_gate.unlink()
+    assert (await run.result()).raw == "refunded a for Slow"
 
 
 async def test_nothing_is_submitted_when_temporal_is_away(database):

@@ -1,15 +1,18 @@
 import asyncio
 import json
 import sys
+from collections import Counter
 
 import pytest
-from ag_ui.core import Event
+from ag_ui.core import Event, RunAgentInput
 from pydantic import BaseModel, TypeAdapter
 
 from crewrt import Crew, LLMError, Task, ToolContext, event_bus, tool
 from crewrt.events import BaseEvent
 from crewrt.flow import Flow, start
 from crewrt.server import Caller
+from crewrt.server.agui_events import Translator
+from crewrt.server.wire import Entry
 from crewrt.testing import Reply, ScriptedLLM, ToolCall
 from tests.builders import agent, crew, tool_results, until
 from tests.model_server import DROP, HANG, Raw, delta
@@ -356,3 +359,20 @@ async def test_without_the_package_the_error_names_the_extra(monkeypatch):
     async with serving([agent(ScriptedLLM([]))]) as api:
         status, body = await api.call("POST", "/v1/agui/Helper", {})
     assert (status, "`agui` extra" in body["error"]["message"]) == (501, True)
+
+
+def test_a_takeover_withdraws_cut_off_text_and_repeats_nothing():
+    body = RunAgentInput(thread_id="t", run_id="r", messages=[], tools=[], context=[], state={}, forwarded_props={})
+    call, translator = {"path": "agent/tool:0.0", "tool_name": "pay"}, Translator(body, "r")
+    entries = [
+        Entry.of("tool_usage_started", **call),
+        Entry.of_texts("llm_stream_chunk", ["Once upon"], path="agent/llm:1"),
+        Entry.of("reset"),
+        Entry.of("tool_usage_started", **call, recorded=True),
+        *[Entry.of("tool_usage_finished", **call, recorded=True, output="Paid")] * 2,
+        Entry.of_texts("llm_stream_chunk", ["Once upon a time"], path="agent/llm:1"),
+    ]
+    sent = [event for entry in entries for event in translator.translate(entry)]
+    kinds = Counter(event.type.value for event in sent)
+    assert [kinds[kind] for kind in ("TOOL_CALL_START", "TOOL_CALL_RESULT", "TEXT_MESSAGE_START")] == [1, 1, 2]
+    assert "Once" not in str(next(event for event in sent if event.type.value == "MESSAGES_SNAPSHOT"))

@@ -15,7 +15,7 @@ from aiohttp import WSServerHandshakeError, web
 
 from crewrt import LLMError, event_bus
 from crewrt.errors import ConfigurationError
-from crewrt.runtime.questions import has_console
+from crewrt.runtime.scope import in_service
 from crewrt.server import json_events, sse_events
 from crewrt.testing import ScriptedLLM, ToolCall
 from tests.builders import ROOT, agent, crew, python, until
@@ -259,7 +259,7 @@ async def test_the_other_endings():
     assert (await events_of(Review().stream({"topic": "bees"})))[-1]["type"] == "run_paused"
     assert (await events_of(agent(ScriptedLLM([stop])).stream("Hi", run_id="r1")))[-1]["type"] == "run_cancelled"
     assert "down" in (await events_of(agent(ScriptedLLM([LLMError("down")])).stream("Hi"), detailed=True))[-1]["error"]
-    assert has_console.get()
+    assert not in_service.get()
 
 
 async def test_a_body_that_is_never_read_starts_no_run():

@@ -120,7 +120,8 @@ async def test_the_command_line_reads_it_and_no_password_is_shown(database):
     await python(WORKER, "pause", database)
     code, out, _ = await python("-m", "crewrt", "runs", "list", "--store", database)
     assert (code, "paused" in out) == (0, True)
-    shown = [repr(CheckpointConfig(database))]
+    shown = [repr(CheckpointConfig(database)), CheckpointConfig(database).model_dump()]
+    shown.append(repr(CheckpointConfig("postgresql://h:1/db?password=p@hunter2")))
     for wrong in (
         f"postgresql://u:hunter2@127.0.0.1:{free_port()}/db",
         database + "x",

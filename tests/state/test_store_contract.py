@@ -85,6 +85,20 @@ async def test_a_live_run_is_taken_only_by_force_and_its_old_writer_is_refused(s
     await new.append([], "completed")
 
 
+async def test_a_takeover_that_asks_first_loses_to_one_that_comes_meanwhile(store):
+    first = await store.create(header("r"))
+    await first.append([], "paused")
+    later = []
+
+    async def stall():
+        later.append((await store.claim("r", takeover=True))[0])
+        return True
+
+    with pytest.raises(RunConflictError):
+        await store.claim("r", takeover=stall)
+    await later[0].append(records(1), "completed")
+
+
 async def test_an_old_writer_cannot_reach_a_new_run_with_the_same_id(store):
     old = await store.create(header("r"), records(1))
     await (await store.claim("r", takeover=True))[0].append([], "failed")
