@@ -92,7 +92,7 @@ async def main(postgres, temporal):
         answer = await on_crewrt.agent(model_url, "loop", url := postgres.new_database())
         await measured("one process, no Temporal", url, lambda number: checked(answer, "loop", number))
         await on_workers("two workers", postgres.new_database(), temporal.address)
-        await on_workers("two workers, killed at random", postgres.new_database(), temporal.address, kill_every=15)
+        await on_workers("two workers, killed at random", postgres.new_database(), temporal.address, kill_every=6)
 
 
 if __name__ == "__main__":
