@@ -9,17 +9,46 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.peers import NO_TELEMETRY, OURS, PEERS, ROOT, python_for
 
-WORKLOADS = ["loop", "stream", "durable", "flow", "cold", "crowd", "hierarchy", "batch"]
-ONLY_ON = {
-    "durable": {"langgraph", "crewai"},
-    "flow": {"langgraph", "crewai"},
-    "hierarchy": {"crewai"},
-    "batch": {"crewai"},
+AGENT_PEERS = ["agno", "openai_agents", "langgraph", "pydantic_ai"]
+HEADLINE = {
+    "loop": [*OURS, *PEERS],
+    "stream": [*OURS, *PEERS],
+    "durable": [*OURS[1:], "langgraph", "crewai"],
+    "flow": [*OURS[1:], "langgraph", "crewai"],
+    "cold": [*OURS, *PEERS],
+    "crowd": [*OURS, *PEERS],
 }
+FEATURES = {
+    "sync_tools": AGENT_PEERS,
+    "blocking": PEERS,
+    "tools:100": AGENT_PEERS,
+    "tools:1000": [],
+    "history:200": AGENT_PEERS,
+    "history:2000": [],
+    "tasks:100": ["crewai"],
+    "tasks:1000": [],
+    "hierarchy": ["crewai"],
+    "batch": ["crewai"],
+    "structure": AGENT_PEERS,
+    "responses": AGENT_PEERS,
+    "anthropic": ["agno", "pydantic_ai"],
+    "gemini": ["agno", "pydantic_ai"],
+    "subscribers:10": ["crewai"],
+    "subscribers:100": [],
+    "hooks": ["agno", "openai_agents"],
+    "sessions": ["agno", "openai_agents"],
+    "postgres": ["langgraph"],
+    "json_store": [],
+    "knowledge:1000": [],
+    "knowledge:10000": [],
+    "command_help": ["crewai"],
+}
+ENTRANTS = HEADLINE | {name: ["crewrt", *peers] for name, peers in FEATURES.items()}
 TIME_LIMIT = 150
 LONG = 20
 """A measurement that takes longer than this many seconds is not repeated."""
@@ -41,6 +70,7 @@ def measure(runtime, workload, url):
 
 
 def report(samples, runtimes):
+    runtimes = [name for name in runtimes if any(name in by_runtime for by_runtime in samples.values())]
     print(f"| Workload | {' | '.join(runtimes)} | best peer / crewrt |\n|{' --- |' * (len(runtimes) + 2)}")
     for row, by_runtime in samples.items():
         medians = {runtime: statistics.median(values) for runtime, values in by_runtime.items()}
@@ -52,22 +82,29 @@ def report(samples, runtimes):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=list(HEADLINE), help=f"features, or of {list(ENTRANTS)}")
     parser.add_argument("--only", nargs="*", default=list(PEERS), choices=list(PEERS), help="the peers to run")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     runtimes = [*OURS, *options.only]
+    workloads = list(FEATURES) if options.workloads == ["features"] else options.workloads
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 8192), most_files))
     packages = [str(Path(path)) for path in sys.path if path.endswith("site-packages")]
     sources = ["crewrt", "crewrt/providers", "crewrt/tools", "benchmarks/runtimes"]
     subprocess.run([sys.executable, "-m", "compileall", "-qq", *sources, *packages], cwd=ROOT, check=False)
     samples = defaultdict(lambda: defaultdict(list))
-    with subprocess.Popen([sys.executable, "-m", "benchmarks.server"], cwd=ROOT, stdout=subprocess.PIPE) as server:
+    with ExitStack() as stack:
+        if "postgres" in workloads:
+            from tests.services import Postgres
+
+            os.environ["BENCHMARK_DATABASE"] = stack.enter_context(Postgres()).new_database()
+        command = [sys.executable, "-m", "benchmarks.server"]
+        server = stack.enter_context(subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE))
         try:
             url = server.stdout.readline().decode().strip()
-            for workload in options.workloads:
-                entrants = [name for name in runtimes if name in ONLY_ON.get(workload, runtimes) or name in OURS[1:]]
+            for workload in workloads:
+                entrants = [name for name in runtimes if name in ENTRANTS.get(workload, ["crewrt"])]
                 for _ in range(options.repeats):  # runtimes take turns, so that a slow minute hits them all
                     for runtime in list(entrants):
                         started = time.monotonic()

@@ -5,11 +5,12 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+_SAVERS = ["langgraph-checkpoint-sqlite", "langgraph-checkpoint-postgres", "psycopg[binary]"]
 PEERS = {
-    "agno": ["agno==3.1.*", "openai", "fastapi", "uvicorn[standard]"],
+    "agno": ["agno==3.1.*", "openai", "anthropic", "google-genai", "sqlalchemy[asyncio]", "fastapi", "uvicorn[standard]"],
     "openai_agents": ["openai-agents==0.30.*"],
-    "langgraph": ["langgraph==1.3.*", "langchain", "langchain-openai", "langgraph-checkpoint-sqlite"],
-    "pydantic_ai": ["pydantic-ai-slim[openai]==2.85.*"],
+    "langgraph": ["langgraph==1.3.*", "langchain", "langchain-openai", *_SAVERS],
+    "pydantic_ai": ["pydantic-ai-slim[openai,anthropic,google]==2.85.*"],
     "crewai": ["crewai==1.15.*"],
 }
 OURS = ["floor", "crewrt", "crewrt_observed"]
@@ -30,10 +31,11 @@ def python_for(runtime):
         return sys.executable
     folder = ROOT / "benchmarks" / ".peers" / runtime
     python = folder / "bin" / "python"
-    if not (folder / "ready").exists():
+    ready, wanted = folder / "ready", " ".join(PEERS[runtime])
+    if not (ready.exists() and ready.read_text("utf-8") == wanted):
         print(f"Installing {runtime}", file=sys.stderr)
         uv = [sys.executable, "-m", "uv", "--quiet"]
         subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
         subprocess.run([*uv, "pip", "install", "--compile-bytecode", "--python", python, *PEERS[runtime]], check=True)
-        (folder / "ready").touch()
+        ready.write_text(wanted, "utf-8")
     return python

@@ -16,10 +16,81 @@ def text_of(content):
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
+def case_in(sent):
+    return int(re.search(r"case (\d+)", str(sent))[1])
+
+
+def next_move(body, result_marker):
+    """For the other protocols, which play only `loop`: the arguments of a call, or else the answer."""
+    number, done = case_in(body), len(re.findall(result_marker, json.dumps(body)))
+    return ({"a": number + done, "b": 1}, None) if done < ROUNDS["loop"] else (None, f"total {number + done}")
+
+
+async def respond(request):
+    arguments, text = next_move(body := await request.json(), '"function_call_output"')
+    item = {
+        "type": "message",
+        "role": "assistant",
+        "content": [{"type": "output_text", "text": text, "annotations": []}],
+    }
+    if arguments:
+        item = {
+            "type": "function_call",
+            "call_id": f"call_{arguments['a']}",
+            "name": "add",
+            "arguments": json.dumps(arguments),
+        }
+    details = {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
+    usage = {"input_tokens": 50, "output_tokens": 10, "total_tokens": 60, **details}
+    head = {"id": f"resp_{len(body['input'])}", "object": "response", "created_at": 1700000000, "model": body["model"]}
+    output = [{"id": f"fc_{len(body['input'])}", "status": "completed", **item}]
+    return web.json_response({**head, "status": "completed", "output": output, "usage": usage})
+
+
+async def message(request):
+    arguments, text = next_move(body := await request.json(), '"tool_result"')
+    block, stop = {"type": "text", "text": text}, "end_turn"
+    if arguments:
+        block, stop = (
+            {"type": "tool_use", "id": f"call_{arguments['a']}", "name": "add", "input": arguments},
+            "tool_use",
+        )
+    head = {"id": "msg_1", "type": "message", "role": "assistant", "model": body["model"], "stop_reason": stop}
+    usage = {"input_tokens": 50, "output_tokens": 10}
+    if not body.get("stream"):
+        return web.json_response({**head, "content": [block], "usage": usage})
+    delta = (
+        {"type": "input_json_delta", "partial_json": json.dumps(arguments)}
+        if arguments
+        else {"type": "text_delta", "text": text}
+    )
+    events = {
+        "message_start": {"message": {**head, "content": [], "usage": usage}},
+        "content_block_start": {
+            "index": 0,
+            "content_block": {**block, **({"input": {}} if arguments else {"text": ""})},
+        },
+        "content_block_delta": {"index": 0, "delta": delta},
+        "content_block_stop": {"index": 0},
+        "message_delta": {"delta": {"stop_reason": stop}, "usage": usage},
+        "message_stop": {},
+    }
+    frames = [f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n" for kind, fields in events.items()]
+    return web.Response(text="".join(frames), content_type="text/event-stream")
+
+
+async def generate(request):
+    arguments, text = next_move(await request.json(), '"functionResponse"')
+    part = {"functionCall": {"name": "add", "args": arguments}} if arguments else {"text": text}
+    usage = {"promptTokenCount": 50, "candidatesTokenCount": 10, "totalTokenCount": 60}
+    candidate = {"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}
+    return web.json_response({"candidates": [candidate], "usageMetadata": usage})
+
+
 async def complete(request):
     body = await request.json()
     model, messages = body["model"], body["messages"]
-    number = int(re.search(r"case (\d+)", next(text_of(m["content"]) for m in messages if m["role"] == "user"))[1])
+    number = case_in(next(m for m in reversed(messages) if m["role"] == "user"))
     head = {"id": f"chatcmpl-{number}-{len(messages)}", "created": 1700000000, "model": model}
     if model == "stream":
         return await stream(request, head, number)
@@ -31,6 +102,9 @@ async def complete(request):
     results = [int(text_of(message["content"])) for message in messages if message["role"] == "tool"]
     if len(results) < ROUNDS[model]:
         return call(head, "add", a=results[-1] if results else number, b=1)
+    if model == "structure":
+        lines = [{"item": f"Item {index}", "cents": index} for index in range(20)]
+        return reply(head, "stop", content=json.dumps({"total": number, "lines": lines}))
     return reply(head, "stop", content=f"total {results[-1] if results else number}")
 
 
@@ -75,6 +149,9 @@ async def stream(request, head, number):
 if __name__ == "__main__":
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
     print(f"http://127.0.0.1:{listener.getsockname()[1]}/v1", flush=True)
-    app = web.Application()
+    app = web.Application(client_max_size=2**26)
     app.router.add_post("/v1/chat/completions", complete)
+    app.router.add_post("/v1/responses", respond)
+    app.router.add_post("/v1/messages", message)
+    app.router.add_post("/{model:.*}:generateContent", generate)
     web.run_app(app, sock=listener, backlog=4096, print=None, access_log=None)

@@ -9,7 +9,7 @@ import sys
 import time
 from importlib import import_module
 
-ROUNDS = {"loop": 3, "crowd": 1, "cold": 0, "batch": 1, "hierarchy": 1}
+ROUNDS = {"loop": 3, "crowd": 1, "cold": 0, "batch": 1, "hierarchy": 1, "structure": 0}
 CHUNKS = 1000
 AT_ONCE = 20
 CROWD = 1000
@@ -107,11 +107,22 @@ async def crowd(runtime, url):
     return {"wall s": time.monotonic() - started, "KB a run": (peak_kb() - before) / CROWD}
 
 
-async def main(name, workload, url):
-    figures = await globals()[workload](import_module(f"benchmarks.runtimes.on_{name}"), url)
+def finish(figures):
     print(json.dumps(figures), flush=True)
     os._exit(0)  # some runtimes leave threads behind
 
 
+def main(name, workload, url):
+    """A workload may have a size, as in `history:200`."""
+    workload, *size = workload.split(":")
+    measure = globals().get(workload) or getattr(import_module("benchmarks.features"), workload)
+    figures = measure(import_module(f"benchmarks.runtimes.on_{name}"), url, *map(int, size))
+
+    async def finish_async():
+        finish(await figures)
+
+    asyncio.run(finish_async()) if asyncio.iscoroutine(figures) else finish(figures)
+
+
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+    main(*sys.argv[1:])

@@ -2,7 +2,8 @@
 
 `agent(url, model, store)` returns `async run(prompt) -> answer` for an agent with the `add` tool, checkpointed to the
 SQLite file `store` if that is given. `streamer(url, model)` returns `run(prompt)`, an async iterator of text.
-The workloads that only some runtimes take part in use `chain`, `managed` and `batcher`.
+`variant(url, model, **features)` is `agent` with one feature in use, and `blocking` is it through the sync interface.
+The workloads that only some runtimes take part in use `chain`, `managed`, `batcher` and `relay`.
 """
 
 INSTRUCTIONS = "You add numbers with the add tool."
@@ -11,6 +12,23 @@ INSTRUCTIONS = "You add numbers with the add tool."
 async def add(a: int, b: int) -> int:
     """Add two integers."""
     return a + b
+
+
+def add_in_a_thread(a: int, b: int) -> int:
+    """Add two integers."""
+    return a + b
+
+
+add_in_a_thread.__name__ = "add"
+
+
+def spare_tool(number):
+    async def look_up(customer: str, year: int, archived: bool = False) -> str:
+        """Look up a customer's records for a year."""
+        return ""
+
+    look_up.__name__ = f"look_up_{number}"
+    return look_up
 
 
 def chain_class(flow, length):

@@ -66,3 +66,29 @@ async def streamer(url, model):
             yield chunk.content
 
     return run
+
+
+async def relay(url, model, length):
+    llm = LLM(model=f"openai/{model}", base_url=url)
+
+    async def run(prompt):
+        adder = Agent(role="Adder", goal=INSTRUCTIONS, backstory="Careful.", llm=llm)
+        tasks = [Task(description="{prompt}", expected_output="The total", agent=adder) for _ in range(length)]
+        return (await Crew(agents=[adder], tasks=tasks).akickoff({"prompt": prompt})).raw
+
+    return run
+
+
+def blocking(url, model):
+    crew = build(LLM(model=f"openai/{model}", base_url=url), [Add()])
+    return lambda prompt: crew.kickoff({"prompt": prompt}).raw
+
+
+def subscribe(handler):
+    from crewai import events
+
+    for moment in ("CrewKickoff", "Task", "AgentExecution", "LLMCall"):
+        for phase in ("Started", "Completed"):
+            events.crewai_event_bus.on(getattr(events, f"{moment}{phase}Event"))(handler)
+    for name in ("ToolUsageStartedEvent", "ToolUsageFinishedEvent"):
+        events.crewai_event_bus.on(getattr(events, name))(handler)

@@ -1,7 +1,7 @@
 """One shared Crew, with default settings."""
 
 import crewrt
-from benchmarks.runtimes import INSTRUCTIONS, add, chain_class
+from benchmarks.runtimes import INSTRUCTIONS, add, add_in_a_thread, chain_class
 
 
 def crew_for(url, model, tools, checkpoint=None, managed=False):
@@ -52,3 +52,39 @@ async def streamer(url, model):
                 yield chunk.content
 
     return run
+
+
+async def relay(url, model, length):
+    crew = crew_for(url, model, [])
+    crew.tasks = [
+        crewrt.Task(description="{prompt}", expected_output="The total", agent=crew.agents[0]) for _ in range(length)
+    ]
+    return runner(crew)
+
+
+async def variant(url, model, tools=(add,), history=(), output=None, protocol="openai", hook=None, **more):
+    api = {"api": "responses"} if protocol == "responses" else {}
+    llm = crewrt.LLM(f"{'openai' if api else protocol}/{model}", base_url=url, api_key="none", **api)
+    hooks = dict.fromkeys(("before_model", "after_model", "before_tool", "after_tool"), hook)
+    options = {"checkpoint": more.get("checkpoint"), "knowledge_sources": more.get("knowledge"), **hooks}
+    adder = crewrt.Agent(name="Adder", instructions=INSTRUCTIONS, llm=llm, tools=list(tools), **options)
+    store = "sessions" in more and crewrt.CheckpointConfig(more["sessions"])
+
+    async def run(prompt, session=None):
+        session = session and crewrt.Session(session, store=store)
+        messages = [*history, {"role": "user", "content": prompt}]
+        answer = await adder.kickoff(messages, response_format=output, session=session)
+        return answer.pydantic or answer.raw
+
+    return run
+
+
+def blocking(url, model):
+    crew = crew_for(url, model, [add_in_a_thread])
+    return lambda prompt: crew.kickoff_sync({"prompt": prompt}).raw
+
+
+def subscribe(handler):
+    from crewrt.events import BaseEvent
+
+    crewrt.event_bus.on(BaseEvent)(handler)

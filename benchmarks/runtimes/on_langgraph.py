@@ -1,10 +1,12 @@
+import os
 from itertools import count
 from typing import TypedDict
 
 from langchain.agents import create_agent
+from langchain.agents.structured_output import ProviderStrategy
 from langchain_openai import ChatOpenAI
 
-from benchmarks.runtimes import INSTRUCTIONS, add
+from benchmarks.runtimes import INSTRUCTIONS, add, add_in_a_thread
 
 
 def build(url, model, tools, saver=None):
@@ -13,7 +15,13 @@ def build(url, model, tools, saver=None):
 
 async def agent(url, model, store):
     saver, threads = None, count()
-    if store:
+    if store and "://" in store:
+        from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+        from psycopg import AsyncConnection, rows
+
+        saver = AsyncPostgresSaver(await AsyncConnection.connect(store, autocommit=True, row_factory=rows.dict_row))
+        await saver.setup()
+    elif store:
         import aiosqlite
         from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
@@ -21,7 +29,7 @@ async def agent(url, model, store):
     graph = build(url, model, [add], saver)
 
     async def run(prompt):
-        config = {"configurable": {"thread_id": str(next(threads))}} if saver else None
+        config = {"configurable": {"thread_id": f"{os.getpid()}-{next(threads)}"}} if saver else None
         return (await graph.ainvoke({"messages": [("user", prompt)]}, config))["messages"][-1].content
 
     return run
@@ -53,3 +61,20 @@ async def streamer(url, model):
             yield message.content
 
     return run
+
+
+async def variant(url, model, tools=(add,), history=(), output=None, protocol="openai"):
+    chat = ChatOpenAI(model=model, base_url=url, use_responses_api=protocol == "responses")
+    structure = output and ProviderStrategy(output)
+    graph = create_agent(chat, list(tools), system_prompt=INSTRUCTIONS, response_format=structure)
+
+    async def run(prompt):
+        state = await graph.ainvoke({"messages": [*history, ("user", prompt)]})
+        return state.get("structured_response") or state["messages"][-1].text
+
+    return run
+
+
+def blocking(url, model):
+    graph = build(url, model, [add_in_a_thread])
+    return lambda prompt: graph.invoke({"messages": [("user", prompt)]})["messages"][-1].content

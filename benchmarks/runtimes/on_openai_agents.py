@@ -1,7 +1,16 @@
-from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool
+from agents import (
+    Agent,
+    OpenAIChatCompletionsModel,
+    OpenAIResponsesModel,
+    RunHooks,
+    Runner,
+    SessionSettings,
+    SQLiteSession,
+    function_tool,
+)
 from openai import AsyncOpenAI
 
-from benchmarks.runtimes import INSTRUCTIONS, add
+from benchmarks.runtimes import INSTRUCTIONS, add, add_in_a_thread
 
 
 def build(url, model, tools):
@@ -27,3 +36,29 @@ async def streamer(url, model):
                 yield event.data.delta
 
     return run
+
+
+async def variant(url, model, tools=(add,), history=(), output=None, protocol="openai", hook=None, sessions=None):
+    chat = (OpenAIResponsesModel if protocol == "responses" else OpenAIChatCompletionsModel)(
+        model, AsyncOpenAI(base_url=url)
+    )
+    adder = Agent(
+        "Adder", instructions=INSTRUCTIONS, model=chat, tools=[*map(function_tool, tools)], output_type=output
+    )
+    points = ("on_llm_start", "on_llm_end", "on_tool_start", "on_tool_end")
+    hooks = hook and type("Hooks", (RunHooks,), dict.fromkeys(points, hook))()
+
+    async def run(prompt, session=None):
+        kept = session and SQLiteSession(session, sessions, session_settings=SessionSettings(limit=20))
+        messages = [*history, {"role": "user", "content": prompt}] if history else prompt
+        answer = await Runner.run(adder, messages, hooks=hooks, session=kept)
+        if kept:
+            kept.close()
+        return answer.final_output
+
+    return run
+
+
+def blocking(url, model):
+    adder = build(url, model, [function_tool(add_in_a_thread)])
+    return lambda prompt: Runner.run_sync(adder, prompt).final_output
