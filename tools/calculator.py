@@ -3,6 +3,7 @@
 import ast
 import math
 import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ LONGEST_EXPRESSION = 500
 MOST_DIGITS = 1000
 
 _TOO_LARGE = 10**MOST_DIGITS
+_PERCENTAGE = re.compile(r"\S%\s*-|%\s*\+")  # Python reads 15% + 10 as the remainder of 15 / +10
 
 
 def _power(base: float, exponent: float) -> Any:
@@ -62,6 +64,8 @@ def calculate(expression: str) -> int | float:
     """Work out arithmetic such as `(25 * 48 + 100) / 2 ** 3`. It knows pi, e, sqrt, log, sin, round and the like."""
     if len(expression) > LONGEST_EXPRESSION:
         raise ToolError(f"The expression is over {LONGEST_EXPRESSION} characters. Work it out in parts.")
+    if _PERCENTAGE.search(expression):
+        raise ToolError("% gives a remainder, as in 7 % 4 or 7 % -4. Write a percentage such as 15% as (15 / 100).")
     try:
         return _evaluate(ast.parse(expression.strip().replace("^", "**"), mode="eval").body)
     except (SyntaxError, ValueError):

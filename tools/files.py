@@ -22,6 +22,8 @@ class _FolderTool(BaseTool):
     """The folder that the model's paths are relative to, and can't leave."""
     allow_hidden: bool = False
     """Whether names that start with a dot, such as `.env` and `.git`, are within reach."""
+    cache: Any = False
+    """A crew's cache would skip a repeated write, and answer a read with what the file held before."""
 
     def _confine(self, given: str | Path, folder: Path | None = None) -> Path:
         root = Path(os.path.realpath(folder or self.base_dir))

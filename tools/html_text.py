@@ -24,16 +24,20 @@ class _Reader(HTMLParser):
         self.lines: list[str] = []
         self._pieces: list[str] = []
         self._marker = ""
-        self._unseen: list[str] = []
+        self._unseen, self._depth = "", 0
+        """The outermost tag that hides its content, and how many of its kind are open."""
         self._keeps_spaces = False
+        self._line_has_text = self._line_has_cell = False
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        if tag in _UNSEEN:
-            self._unseen.append(tag)
-        elif self._unseen:
-            return
-        elif tag in ("td", "th") and "".join(self._pieces[-2:]).strip():
-            self._pieces.append(" | ")
+        if self._unseen:
+            self._depth += tag == self._unseen
+        elif tag in _UNSEEN:
+            self._unseen, self._depth = tag, 1
+        elif tag in ("td", "th"):
+            if self._line_has_text or self._line_has_cell:  # an empty cell holds its column too
+                self._pieces.append(" | ")
+            self._line_has_cell = True
         elif _BLOCKS.fullmatch(tag):
             self.end_line()
             self._keeps_spaces |= tag == "pre"
@@ -42,8 +46,9 @@ class _Reader(HTMLParser):
 
     def handle_endtag(self, tag: str) -> None:
         if self._unseen:
-            if tag == self._unseen[-1]:
-                self._unseen.pop()
+            if tag == self._unseen:
+                self._depth -= 1
+                self._unseen = tag if self._depth else ""
         elif _BLOCKS.fullmatch(tag):
             self.end_line()
             self._marker = ""
@@ -52,9 +57,11 @@ class _Reader(HTMLParser):
     def handle_data(self, data: str) -> None:
         if not self._unseen:
             self._pieces.append(data)
+            self._line_has_text |= bool(data.strip())
 
     def end_line(self) -> None:
         text, self._pieces = "".join(self._pieces), []
-        if text.strip():
+        if self._line_has_text:
             self.lines.append(self._marker + (text.strip("\r\n") if self._keeps_spaces else " ".join(text.split())))
             self._marker = ""
+        self._line_has_text = self._line_has_cell = False

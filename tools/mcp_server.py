@@ -146,6 +146,7 @@ class MCPServer(Definition):
             func=call,
             requires_approval=applies(self.requires_approval),
             idempotent=applies(self.idempotent),
+            cache=None if applies(self.idempotent) else False,
         )
 
     def __repr_args__(self) -> Iterable[tuple[str | None, Any]]:

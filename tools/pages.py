@@ -49,6 +49,8 @@ class ScrapeWebsiteTool(BaseTool):
     def __init__(self, website_url: str | None = None, **fields: Any) -> None:
         super().__init__(**fields, **({"website_url": website_url} if website_url else {}))
         self.args_schema = self.args_schema or (FixedPage if self.website_url else AnyPage)
+        if self.website_url and self.cache is None:
+            self.cache = False  # a cache goes by name and arguments, which are the same for every fixed page
         if self.website_url and "description" not in fields:
             self.description += f" It reads {without_secrets(self.website_url)}"
         if not self.website_url and (self.cookies or not all(map(_is_harmless, self.headers))):
@@ -102,7 +104,10 @@ class ScrapeWebsiteTool(BaseTool):
         if not (kind.startswith("text/") or kind.endswith(("json", "xml"))):
             raise ToolError(f"The page is {kind}, which can't be read as text.")
         data, has_more = await read_up_to(response, self.max_bytes)
-        text = data.decode(response.charset or "utf-8-sig", errors="replace")
+        try:
+            text = data.decode(response.charset or "utf-8-sig", errors="replace")
+        except LookupError:  # a charset that Python does not know
+            text = data.decode("utf-8-sig", errors="replace")
         if "html" in kind:
             text = await in_thread(html_to_text, text)
         if has_more:

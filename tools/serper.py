@@ -9,7 +9,8 @@ from crewrt.tools.firecrawl import FirecrawlSearchTool
 from crewrt.tools.network import web_url
 from crewrt.tools.service import ServiceTool, present
 
-_SECTIONS = ("answerBox", "knowledgeGraph", "organic", "news", "peopleAlsoAsk", "relatedSearches")
+_RESULTS = ("organic", "news", "images", "videos", "places", "shopping")
+_SECTIONS = ("answerBox", "knowledgeGraph", *_RESULTS, "peopleAlsoAsk", "relatedSearches")
 
 
 class Search(BaseModel):

@@ -22,6 +22,7 @@ from crewrt.tools import (
         ("25 * 48 + 100", 1300),
         (" 1 + 2^3 * 2", 17),
         ("-7 // 2 + 7 % 4", -1),
+        ("7%4 + 7 % -3", 1),
         ("2**100", 2**100),
         ("round(sqrt(2) * pi, 2)", 4.44),
         ("max(factorial(5), 2 ** -1)", 120),
@@ -103,3 +104,9 @@ def test_formatting(arguments, text):
 def test_bad_dates_say_what_to_change(arguments, message):
     with pytest.raises(ToolError, match=message):
         format_date.run(**arguments)
+
+
+@pytest.mark.parametrize("expression", ["200 * 15% + 10", "80*25%-5", "(10 + 5)% - 3", "15 % + 10"])
+def test_a_percentage_is_not_taken_for_a_remainder(expression):
+    with pytest.raises(ToolError, match="percentage"):
+        calculate(expression)

@@ -3,7 +3,9 @@ import os
 
 import pytest
 
+from crewrt.testing import ScriptedLLM, ToolCall
 from crewrt.tools import DirectoryReadTool, FileReadTool, FileWriterTool, ToolError, file_tools
+from tests.builders import agent, crew, tool_results
 
 
 @pytest.fixture
@@ -117,3 +119,16 @@ def test_only_text_files_are_read(folder, name, message):
 
     with pytest.raises(ToolError, match=message):
         FileReadTool(base_dir=folder).run(name)
+
+
+async def test_a_crews_cache_neither_skips_a_write_nor_serves_a_stale_read(folder):
+    def write(content):
+        return ToolCall("write_file", {"filename": "a.txt", "content": content, "overwrite": True})
+
+    read = ToolCall("read_file", {"file_path": "a.txt"})
+    llm = ScriptedLLM([write("one"), read, write("two"), read, write("one"), "done"])
+
+    await crew(agent(llm, *file_tools(folder)), cache=True).kickoff()
+
+    assert tool_results(llm.requests[-1].messages)[1::2] == ["one", "two"]
+    assert (folder / "a.txt").read_text("utf-8") == "one"

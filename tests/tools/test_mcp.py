@@ -14,7 +14,7 @@ from crewrt.errors import ConfigurationError
 from crewrt.resources import aclose
 from crewrt.testing import ScriptedLLM, ToolCall
 from crewrt.tools import MCPServer, ToolError
-from tests.builders import agent, python, spawn, tool_results, until
+from tests.builders import agent, crew, python, spawn, tool_results, until
 
 PROGRAM = str(Path(__file__).with_name("mcp_program.py"))
 
@@ -255,3 +255,11 @@ async def test_without_the_package_the_error_names_the_extra():
     _, _, error = await python("-c", f"{code}; asyncio.run(S(command='a').get_tools())")
 
     assert "needs the `mcp` extra" in error
+
+
+async def test_a_cache_does_not_stand_in_for_a_call_that_may_have_an_effect(heard):
+    llm = ScriptedLLM([ToolCall("add", {"a": 1}), ToolCall("pid", {})] * 2 + ["done"])
+
+    await crew(agent(llm, stdio(idempotent=["pid"])), cache=True).kickoff()
+
+    assert [event.tool_name for event in heard if getattr(event, "from_cache", False)] == ["pid"]

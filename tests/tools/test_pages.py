@@ -7,9 +7,12 @@ from ipaddress import ip_network
 import pytest
 from aiohttp import ThreadedResolver, web
 
+from crewrt import InMemoryToolCache
 from crewrt.errors import ConfigurationError
+from crewrt.testing import ScriptedLLM, ToolCall
 from crewrt.tools import ScrapeWebsiteTool, ToolError, fetch_page
 from crewrt.tools.network import is_allowed
+from tests.builders import agent, tool_results
 
 second_loopback = pytest.mark.skipif(sys.platform == "darwin", reason="127.0.0.2 is not set up")
 local = ScrapeWebsiteTool(allow_private=["127.0.0.1"])
@@ -166,3 +169,35 @@ async def test_a_silent_site_is_a_timeout(site):
 
     with pytest.raises(ToolError, match="not read within"):
         await ScrapeWebsiteTool(site.url, timeout=0.05).arun()
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ("<tr>\n<td>\n<b>1</b>\n</td>\n<td>\n<b>200</b>\n</td>\n</tr>", "1 | 200"),
+        ("<tr><th></th><th>2030</th></tr><tr><td>Sales</td><td>7</td></tr>", "| 2030\nSales | 7"),
+        ("<tr><td></td><td></td></tr><tr><td><p>a</p></td><td><p>b</p>c</td><td>d</td></tr>", "a\nb\nc | d"),
+        ("<nav><svg><path></nav><p>The story</p>", "The story"),
+    ],
+)
+async def test_cells_keep_their_columns_and_an_unclosed_icon_hides_no_text(site, source, text):
+    site.on("GET /", html(source))
+
+    assert await local.arun(site.url) == text
+
+
+async def test_a_page_that_names_an_unknown_charset_is_read_as_utf8(site):
+    site.on("GET /", lambda: web.Response(body="Café".encode(), headers={"Content-Type": "text/html; charset=utf8mb4"}))
+
+    assert await local.arun(site.url) == "Café"
+
+
+async def test_a_cache_does_not_answer_for_one_fixed_page_with_another(site):
+    cache = InMemoryToolCache()
+    for user in ("ann", "bob"):
+        site.on(f"GET /{user}", html(user))
+        llm = ScriptedLLM([ToolCall("read_website_content", {}), "done"])
+
+        await agent(llm, ScrapeWebsiteTool(f"{site.url}/{user}"), cache=cache).kickoff("Go")
+
+        assert tool_results(llm.requests[-1].messages) == [user]

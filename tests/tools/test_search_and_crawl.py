@@ -225,3 +225,10 @@ async def test_a_crawl_that_takes_too_long_is_cancelled(endless):
         await FirecrawlCrawlWebsiteTool(crawl_timeout=0.05).arun("https://a.example")
 
     assert endless.seen[-1] == "DELETE /v2/crawl/j1"
+
+
+@pytest.mark.parametrize("section", ["images", "videos", "places", "shopping"])
+async def test_the_results_of_serpers_other_endpoints_are_kept(api, section):
+    api.on(f"POST /{section}", {section: [HIT]})
+
+    assert (await SerperDevTool(search_url=f"{api.url}/{section}").arun("oslo"))[section] == [HIT]
