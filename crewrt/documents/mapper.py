@@ -12,7 +12,7 @@ from crewrt.definition import Definition
 from crewrt.documents.output import MapOutput, ReduceOutput, ReduceState
 from crewrt.documents.shapes import as_model
 from crewrt.documents.templates import Template, template_for
-from crewrt.documents.work import Fold, Map, Tree, Work
+from crewrt.documents.work import Fold, Map, PromptedTree, Tree, Work
 from crewrt.errors import ConfigurationError
 from crewrt.knowledge.loaders import Loader
 from crewrt.llm.model import LLM, as_llm
@@ -109,10 +109,11 @@ class MapLLM(Definition):
             raise ConfigurationError("reduce_prompt is text. Give a function as callback=.")
         if callback is None and initial != "":
             raise ConfigurationError("initial is where a callback starts accumulating, so it needs callback=.")
-        if template and not (reduce_prompt or callback):
+        work = Fold if callback else PromptedTree if reduce_prompt else Tree
+        if template and work is Tree:
             reduce_prompt = template_for(template).reduce
         prompt, model = _digest_prompt(digest_prompt, template), as_model(response_format)
-        return Job(self, Fold if callback else Tree, prompt, reduce_prompt, model, callback, initial, max_iterations)
+        return Job(self, work, prompt, reduce_prompt, model, callback, initial, max_iterations)
 
 
 @dataclass(eq=False, repr=False)

@@ -33,6 +33,7 @@ class Work(Step[T]):
     _upcoming: Chunk | None
     """Reading one chunk ahead tells which is the last."""
     _fingerprint: str | None = None
+    always_merges = False
 
     def __init__(self, job: "Job[T]") -> None:
         self.job, self.mapper, self.label = job, job.mapper, job.run_name
@@ -97,7 +98,7 @@ class Work(Step[T]):
             return None
         self._upcoming = await in_thread(self._read)
         self.locations.append(chunk.location)
-        is_only = self._is_over and len(self.locations) == 1
+        is_only = self._is_over and len(self.locations) == 1 and not self.always_merges
         request = [tagged("text", chunk.text, chunk.location), self.job.digest_prompt, *notes]
         step = Digest(self, chunk.location, request, is_answer=is_answer or is_only)
         step.index = len(self.locations) - 1
@@ -154,14 +155,14 @@ class Tree(Work[ReduceOutput]):
 
     async def work(self) -> ReduceOutput:
         digests, level = await self._perform_all("chunk:", self._next_digest), 0
-        while len(digests) > 1:
+        while len(digests) > 1 or (self.always_merges and level == 0):
             level += 1
             digests = await self._merge(digests, level)
         return self._reduced(digests[0])
 
     async def _merge(self, digests: list[str], level: int) -> list[Any]:
         groups = list(_grouped(digests, self.mapper.merge_characters))
-        left_over = groups.pop() if len(groups[-1]) == 1 else []
+        left_over = groups.pop() if len(groups) > 1 and len(groups[-1]) == 1 else []
         prompt = self.job.reduce_prompt or MERGE.format(request=self.job.digest_prompt)
         waiting = enumerate(groups, 1)
 
@@ -173,6 +174,12 @@ class Tree(Work[ReduceOutput]):
             return None
 
         return await self._perform_all(f"merge:{level}.", next_merge) + left_over
+
+
+class PromptedTree(Tree):
+    """The user's own `reduce_prompt` may ask for more than a merge, so a lone digest goes through it too."""
+
+    always_merges = True
 
 
 class Fold(Work[ReduceOutput]):
@@ -217,6 +224,9 @@ def _in_order(value: Any) -> Any:
     """A set's order differs between processes, which would change a resumed run's prompts."""
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
+    if isinstance(value, BaseModel):  # one that holds no set keeps its own way of becoming JSON
+        fields = value.model_dump(by_alias=True)
+        return value if (ordered := _in_order(fields)) == fields else ordered
     if isinstance(value, dict):
         return {key: _in_order(item) for key, item in value.items()}
     return [_in_order(item) for item in value] if isinstance(value, list | tuple) else value

@@ -216,3 +216,25 @@ async def test_a_process_killed_at_chunk_60_of_100_repeats_no_finished_chunk(ser
     assert (first.returncode, second.returncode, err) == (-signal.SIGKILL, 0, b"")
     assert out.decode().split() == text(100).split()
     assert sorted(map(echo, server.requests)) == text(100).split()[60:]
+
+
+async def test_a_reduce_prompt_is_followed_for_a_document_of_one_chunk_too():
+    llm = ScriptedLLM(["Ann, Bob", '{"n": 2}'])
+    job = MapLLM(lines(1), llm=llm).reducing("List the names.", "Count the names.", response_format=Count)
+
+    chunks, output = await chunks_of(job.stream())
+
+    assert llm.requests[-1].messages[-1]["content"].startswith("<part>\nAnn, Bob\n</part>\n\nCount the names.")
+    assert (output.pydantic, "".join(chunk.content for chunk in chunks)) == (Count(n=2), '{"n": 2}')
+
+
+async def test_a_set_in_an_accumulated_model_is_shown_in_an_order_that_any_process_repeats():
+    class Seen(BaseModel):
+        names: set[str]
+
+    llm = ScriptedLLM(["ok"])
+    names = [f"n{number:02}" for number in range(20)]
+
+    await MapLLM(lines(1), llm=llm).reduce("List.", "Add.", callback=lambda *_: None, initial=Seen(names=names))
+
+    assert re.findall(r"n\d\d", llm.requests[0].messages[-1]["content"]) == names
