@@ -83,7 +83,7 @@ class Index:
             raise ConfigurationError("A search takes its question as text, and a limit of at least 1.")
         if not question.strip():
             return []
-        tags = [tags] if isinstance(tags, str) else tags
+        tags = [tags] if isinstance(tags, str) else [str(tag) for tag in tags]
         vectors = embedded = None
         if self.embedder:
             await self.embed_new(scope)

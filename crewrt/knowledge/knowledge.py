@@ -55,7 +55,7 @@ class Knowledge:
 
     def __init__(
         self,
-        sources: Sequence[Any] = (),
+        sources: Sequence[Any] | None = None,
         *,
         collection_name: str | None = None,
         embedder: Any = None,
@@ -65,7 +65,8 @@ class Knowledge:
             raise ConfigurationError(
                 "Knowledge with a path needs a collection_name, which keeps it apart from others stored there."
             )
-        self.sources = check_sources(sources)
+        self.sources = [] if sources is None else check_sources(sources)
+        self._lacks_sources = path is not None and sources is None
         self.collection_name = collection_name
         self._scope = f"knowledge/{quote(collection_name or '', safe='')}/"
         self._index = Index(path, embedder)
@@ -105,6 +106,12 @@ class Knowledge:
         async with self._indexing:
             documents, wanted = await in_thread(self._survey)
             stored = await self._index.digests(self._scope)
+            self._lacks_sources &= not self.sources
+            if stored and self._lacks_sources:
+                raise ConfigurationError(
+                    f"The stored collection {self.collection_name!r} was opened without its sources, which would empty "
+                    "it. Give them again: those that have not changed are not indexed anew. To empty it, call reset()."
+                )
             if gone := [key for key in stored if key not in wanted]:
                 await self._index.remove(self._scope, gone)
             for key, digest in wanted.items():

@@ -35,7 +35,7 @@ def csv_records(path: Path, delimiter: str | None = None, header_row: int | None
         if header_row is None:
             header_row = _find_header(_sampled(sample, delimiter))
         names: list[str] = []
-        number = 0
+        number, has_data = 0, False
         try:
             for number, cells in enumerate(_rows(chain(sample, file), delimiter), 1):
                 if number == header_row:
@@ -48,11 +48,12 @@ def csv_records(path: Path, delimiter: str | None = None, header_row: int | None
                 elif number < header_row and any(cells):
                     yield Record(number, [("", cell) for cell in cells if cell])
                 elif any(cells):
+                    has_data = True
                     yield Record(number, [(_name(names, index), cell) for index, cell in enumerate(cells) if cell])
         except csv.Error as error:
             raise DocumentError(f"Row {number + 1} of {path} is not valid CSV: {error}. Check its quotes.") from None
-        if number == header_row and any(names):  # a lone row may be data
-            yield Record(number, [("", name) for name in names if name])
+        if any(names) and not has_data:  # a lone row may be data
+            yield Record(header_row, [("", name) for name in names if name])
 
 
 def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:

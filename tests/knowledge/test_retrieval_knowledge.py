@@ -144,3 +144,18 @@ async def test_a_coworker_gets_its_own_knowledge_and_the_crews_but_a_stranger_ge
 def test_what_is_no_source_or_memory_is_refused(option):
     with pytest.raises(ConfigurationError):
         agent(echo, **option)
+
+
+async def test_opening_a_stored_collection_without_its_sources_does_not_erase_it(path):
+    seen = []
+
+    def opened(*sources):
+        return Knowledge(*sources, collection_name="a", path=path, embedder=counting(seen))
+
+    await opened(facts("Bees dance.")).add_sources()
+
+    with pytest.raises(ConfigurationError, match="its sources"):
+        await opened().query("bees")
+
+    assert len(await opened(facts("Bees dance.")).query("bees")) == seen.count("Bees dance.") == 1
+    assert await opened([]).query("bees") == await opened().query("bees") == []

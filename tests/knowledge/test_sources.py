@@ -151,3 +151,8 @@ def test_a_title_as_wide_as_the_table_is_not_taken_for_its_header(tmp_path, titl
     (tmp_path / "prices.csv").write_text(f"{title}item,price\ntea,3\nmilk,1.50\n", "utf-8")
     [document] = CSVKnowledgeSource(tmp_path / "prices.csv").documents()
     assert "item: tea | price: 3\nitem: milk | price: 1.50" in next(document.chunks()).text
+
+
+@pytest.mark.parametrize("ending", ["", "\n", "\n\n", "\n,\n"])
+def test_a_lone_row_is_kept_whatever_empty_rows_follow(read, ending):
+    assert read(CSVKnowledgeSource, f"Zoë,Köln{ending}") == [("Zoë | Köln", "row 1")]

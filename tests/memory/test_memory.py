@@ -243,3 +243,10 @@ crew(agent(lambda messages: 'ok', memory=False)).kickoff_sync()
 print([name for name in sys.modules if name.startswith(('crewrt.memory', 'crewrt.knowledge', 'numpy'))])"""
 
     assert await python("-c", code) == (0, "[]\n", "")
+
+
+async def test_categories_are_recalled_as_they_were_given():
+    memory = Memory()
+    record = await memory.remember("Tea was dear.", categories=[2030])
+
+    assert await memory.recall("tea", categories=[2030]) == [record]
