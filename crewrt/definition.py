@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar, Self
 from uuid import UUID, uuid4
@@ -11,6 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError
 
 from crewrt.errors import ConfigurationError
 from crewrt.security import Fingerprint, SecurityConfig
+
+_GUARDS_ANYWHERE = frozenset({"guardrail", "guardrails", "requires_approval"})
+_GUARDS = _GUARDS_ANYWHERE | {"human_input", "confirmation_handler", "budget", "checkpoint", "max_usage_count"}
+_GUARDS |= {"before_model", "after_model", "before_tool", "after_tool"}
 
 
 class Definition(BaseModel):
@@ -35,8 +39,7 @@ class Definition(BaseModel):
         if cls.model_config.get("extra") is None:
             for stray in sorted(fields.keys() - _keywords(cls)):
                 if stray not in cls.not_honoured:
-                    hint = did_you_mean(stray, _keywords(cls))
-                    warn_user(f"{cls.__name__} has no option {stray!r}, so it is ignored.{hint}")
+                    warn_user(explain_stray(cls.__name__, stray, fields[stray], _keywords(cls)))
                 elif fields[stray] and (reason := cls.not_honoured[stray]):
                     warn_user(f"The option {stray!r} of {cls.__name__} has no effect: {reason}")
         try:
@@ -104,6 +107,18 @@ def warn_user(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("crewrt."):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)
+
+
+def explain_stray(owner: str, stray: str, value: Any, accepted: Collection[str]) -> str:
+    """The warning for an unknown option. One that was meant as a guard raises, or the work would go unguarded."""
+    from difflib import get_close_matches
+
+    said, hint = f"{owner} has no option {stray!r}", did_you_mean(stray.lower(), accepted)
+    meant = get_close_matches(stray.lower(), {*accepted, *_GUARDS_ANYWHERE}, n=1, cutoff=0.8)
+    if value and meant and meant[0] in _GUARDS:
+        fix = hint if meant[0] in accepted else " Tasks and agents take guardrails, and tools take requires_approval."
+        raise ConfigurationError(f"{said}, so it would guard nothing.{fix}")
+    return f"{said}, so it is ignored.{hint}"
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:

@@ -58,9 +58,20 @@ def gather_files(options: dict[str, Any]) -> None:
     if isinstance(messages, list | tuple) and any(isinstance(m, Mapping) and "files" in m for m in messages):
         options["messages"] = [{key: value for key, value in message.items() if key != "files"} for message in messages]
         for message in messages:
-            found |= file_refs(message.get("files"))
+            found |= _message_files(message.get("files"))
     if found or "input_files" in options:
         options["input_files"] = file_refs(found or options["input_files"])
+
+
+def _message_files(files: Any) -> dict[str, FileRef]:
+    """Messages often come straight from a request, so nothing that JSON can hold may name a path."""
+    for name, given in files.items() if isinstance(files, Mapping) else ():
+        if isinstance(given, str) or (isinstance(given, Mapping) and "path" in given):
+            raise ConfigurationError(
+                f"The file {name!r} of a message names a path as text, which could have come from a client. "
+                "If the path is your own, pass File(path) or Path(path)."
+            )
+    return file_refs(files)
 
 
 def file_refs(files: Any) -> dict[str, FileRef]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from crewrt.definition import Definition, did_you_mean
+from crewrt.definition import Definition, did_you_mean, explain_stray
 from crewrt.project.files import TEXT_KEYS, Document
 from crewrt.project.members import PlacedError, building
 from crewrt.project.references import KINDS, check_reference, in_turn, resolve
@@ -89,8 +89,7 @@ class Config(dict[str, Any]):
         entry, others, accepted = Entry(), {}, _keywords(self._made_into)
         for key, value in given.items():
             if key not in accepted:
-                hint = did_you_mean(str(key).lower(), accepted)
-                warnings.warn(f"{where(key)}: {kind} has no option {key!r}, so it is ignored.{hint}", stacklevel=3)
+                warnings.warn(explain_stray(f"{where(key)}: {kind}", str(key), value, accepted), stacklevel=3)
                 others[key] = _copied(value)
             elif value is None:
                 others[key] = None

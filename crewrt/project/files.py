@@ -1,6 +1,5 @@
 """Read a project's YAML files, keeping line numbers for messages."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -75,6 +74,7 @@ def _prepare(
                 item.tag = TEXT
             _prepare(origin, item, (*at, str(index)), lines, visits)
         return
+    given: dict[str, yaml.Node] = {}
     for key, value in node.value:
         name, line = str(key.value), key.start_mark.line + 1
         if key.tag != MERGE and isinstance(key, yaml.ScalarNode):
@@ -83,11 +83,10 @@ def _prepare(
                     f"{origin}, line {line} is indented with U+{ord(name[0]):04X}, which only looks like a space. "
                     "Indent it with plain spaces."
                 )
-            if earlier := lines.get((*at, name)):
-                warnings.warn(
-                    f"{origin}, line {line}: {name!r} is on line {earlier} too, which is ignored. "
-                    "Remove or rename one.",
-                    stacklevel=1,
+            if not _is_same(given.setdefault(name, value), value):
+                raise ConfigurationError(
+                    f"{origin}, line {line}: {name!r} is on line {lines[*at, name]} too, with another value, so one "
+                    "would be lost. Remove or rename one."
                 )
             lines[*at, name] = line
             if len(at) < 2:
@@ -95,3 +94,13 @@ def _prepare(
             if len(at) == 1 and name in TEXT_KEYS and isinstance(value, yaml.ScalarNode) and value.tag != NULL:
                 value.tag = TEXT
         _prepare(origin, value, (*at, name), lines, visits)
+
+
+def _is_same(one: yaml.Node, other: yaml.Node) -> bool:
+    return one is other or _written(one) == _written(other)
+
+
+def _written(node: Any) -> Any:
+    """What a node says, without its place or its style."""
+    inner = node.value if isinstance(node, yaml.Node) else node
+    return inner if isinstance(inner, str) else [_written(part) for part in inner]

@@ -94,9 +94,15 @@ def test_an_unknown_key_warns_and_stays_readable(save):
     assert (len(caught), project.agents_config["writer"]["backstroy"]) == (1, "Old")
 
 
-def test_a_repeated_key_warns_and_the_last_wins(save):
-    with pytest.warns(UserWarning, match=r"agents\.yaml, line 6: 'role' is on line 2 too"):
-        assert project_from_yaml(save(AGENTS + "  role: Poet\n")).agents[0].role == "Poet"
+def test_a_repeated_key_is_refused_unless_nothing_is_lost(save):
+    with pytest.raises(ConfigurationError, match=r"agents\.yaml, line 6: 'role' is on line 2 too"):
+        project_from_yaml(save(AGENTS + "  role: Poet\n"))
+    assert len(project_from_yaml(save(AGENTS + AGENTS)).agents) == 1
+
+
+def test_a_misspelt_guard_is_refused(save):
+    with pytest.raises(ConfigurationError, match=r"agents\.yaml, line 6, entry 'writer'.* Did you mean 'guardrail'"):
+        project_from_yaml(save(AGENTS + "  gaurdrail: Be polite\n"))
 
 
 @pytest.mark.parametrize(
