@@ -39,6 +39,7 @@ class MessagesAssembler(Assembler):
         super().__init__(origin)
         self._blocks: dict[int, dict[str, Any]] = {}
         self._pieces: dict[int, list[str]] = {}
+        self._signatures: dict[int, list[str]] = {}
         self._usage: dict[str, Any] = {}
         self._stop: str | None = None
 
@@ -57,8 +58,7 @@ class MessagesAssembler(Assembler):
                 elif text := delta.get("thinking"):
                     self.reasoning.append(text)
                 elif signature := delta.get("signature"):
-                    block = self._blocks[index]
-                    block["signature"] = (block.get("signature") or "") + signature
+                    self._signatures.setdefault(index, []).append(signature)
                 if text := text or delta.get("partial_json"):
                     self._pieces.setdefault(index, []).append(text)
             elif kind == "content_block_start":
@@ -123,7 +123,8 @@ class MessagesAssembler(Assembler):
             elif block["type"] == "text":
                 layout.append({"type": "text", "length": len(joined)})
             elif block["type"] == "thinking":
-                layout.append({"type": "thinking", "thinking": joined, "signature": block.get("signature") or ""})
+                signature = "".join([block.get("signature") or "", *self._signatures.get(index, ())])
+                layout.append({"type": "thinking", "thinking": joined, "signature": signature})
             elif block["type"] == "redacted_thinking":
                 layout.append(block)
         has_thinking = any("thinking" in block["type"] for block in layout)

@@ -11,6 +11,7 @@ from yarl import URL
 from crewrt.errors import ConfigurationError, LLMConnectionError, LLMError
 from crewrt.llm.registry import CHAT, VENDORS, vendor_named
 from crewrt.llm.retries import delay_after
+from crewrt.providers.bodies import read_body
 from crewrt.providers.failures import provider_error
 from crewrt.providers.transport import Endpoint, TransportError
 from crewrt.threads import in_thread
@@ -82,7 +83,7 @@ class EmbeddingsEndpoint:
         who = f"The embedder {self.name}"
         try:
             with await endpoint.post(body) as response:
-                reply = await in_thread(_parse, await response.content.read())
+                reply = await in_thread(_parse, await read_body(response.content, response.status, who))
         except TransportError as error:
             problem = f"{who} could not be reached ({type(error).__name__}). Check its base_url and the network."
             raise LLMConnectionError(problem, retryable=True) from None
@@ -101,5 +102,5 @@ def _variable(names: tuple[str, ...]) -> str:
 def _parse(data: bytes) -> Any:
     try:
         return json.loads(data)
-    except ValueError:
+    except (ValueError, RecursionError):
         return data.decode(errors="replace")

@@ -22,6 +22,7 @@ class ResponsesAssembler(Assembler):
         super().__init__(origin)
         self._response: dict[str, Any] = {}
         self._done: list[dict[str, Any]] = []
+        self._encrypted: dict[str | None, dict[str, Any]] = {}
 
     def read_body(self, body: Any) -> None:
         if not isinstance(body.get("output"), list):
@@ -40,7 +41,9 @@ class ResponsesAssembler(Assembler):
                 if text := event.get("delta"):
                     self.reasoning.append(text)
             elif kind == "response.output_item.done":
-                self._done.append(event["item"])
+                self._done.append(item := event["item"])
+                if item.get("encrypted_content"):
+                    self._encrypted.setdefault(item.get("id"), item)
             elif kind in _ENDS:
                 self._read_response({"status": kind.removeprefix("response."), **event["response"]})
                 self.complete = self.closed = True
@@ -72,33 +75,36 @@ class ResponsesAssembler(Assembler):
         is_cut = self._response.get("status") == "incomplete" and reason != "content_filter"
         reply = Reply(usage=self.usage() or UsageMetrics())
         items = self._response.get("output") or self._done  # some servers do not repeat the items at the end
-        layout = [slot for item in items if (slot := self._read_item(item, reply, cut_off=is_cut))]
-        reply.text = reply.text or "".join(self.text)
-        reply.reasoning = reply.reasoning or "".join(self.reasoning)
-        reply.refusal = reply.refusal or (FILTERED if reason == "content_filter" else "")
+        said: dict[str, list[str]] = {"text": [], "reasoning": [], "refusal": []}
+        layout = [slot for item in items if (slot := self._read_item(item, said, reply.tool_calls, cut_off=is_cut))]
+        reply.text = "".join(said["text"]) or "".join(self.text)
+        reply.reasoning = "".join(said["reasoning"]) or "".join(self.reasoning)
+        reply.refusal = "".join(said["refusal"]) or (FILTERED if reason == "content_filter" else "")
         reply.finish_reason = "length" if is_cut else reason or ("tool_calls" if reply.tool_calls else "stop")
         if any(slot["type"] == "reasoning" or "phase" in slot for slot in layout):
             reply.native = {"origin": self.origin, "layout": layout}
         return reply
 
-    def _read_item(self, item: dict[str, Any], reply: Reply, *, cut_off: bool) -> dict[str, Any] | None:
-        """Add the item to the reply, and return what is needed to send it back."""
+    def _read_item(
+        self, item: dict[str, Any], said: dict[str, list[str]], calls: list[ToolCall], *, cut_off: bool
+    ) -> dict[str, Any] | None:
+        """Add the item to `said` or `calls`, and return what is needed to send it back."""
         slot = {key: item[key] for key in ("type", "id", "phase") if item.get(key)}
         parts = item.get("content") or ()
         if item["type"] == "message":
             text = "".join(part.get("text") or "" for part in parts if part["type"] in ("output_text", "text"))
-            reply.text += text
-            reply.refusal += "".join(part.get("refusal") or "" for part in parts)
+            said["text"].append(text)
+            said["refusal"].extend(part.get("refusal") or "" for part in parts)
             return {**slot, "length": len(text)}
         if item["type"] == "function_call":
             cut_off = cut_off and item.get("status") != "completed"
             call = ToolCall.parse(item["name"], item.get("arguments"), item.get("call_id"), cut_off=cut_off)
-            reply.tool_calls.append(call)
+            calls.append(call)
             return slot
         if item["type"] != "reasoning":
             return None
-        reply.reasoning += "".join(part.get("text") or "" for part in item.get("summary") or parts)
-        done = next((d for d in self._done if d.get("id") == item.get("id") and d.get("encrypted_content")), item)
+        said["reasoning"].extend(part.get("text") or "" for part in item.get("summary") or parts)
+        done = self._encrypted.get(item.get("id"), item)
         # With nothing but an id, the server would look for an item that it never stored.
         if not (done.get("encrypted_content") or done.get("content")):
             return None

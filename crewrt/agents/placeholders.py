@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from crewrt.errors import MissingInputError
+from crewrt.errors import ConfigurationError, MissingInputError
 
 _PLACEHOLDER = re.compile(r"\{([^\W\d][\w-]*)\}")
 
@@ -14,7 +14,12 @@ def fill(template: str, inputs: Mapping[str, Any] | None) -> str:
     """One pass, so a value that holds `{other}` stays as it is. Other braces are left alone."""
     if not inputs or "{" not in template:
         return template
-    return _PLACEHOLDER.sub(lambda found: str(inputs.get(found[1], found[0])), template)
+    try:
+        return _PLACEHOLDER.sub(lambda found: str(inputs.get(found[1], found[0])), template)
+    except RecursionError:
+        raise ConfigurationError(
+            f"An input of {template[:80]!r} is nested too deeply to write out. Flatten it."
+        ) from None
 
 
 def check_inputs(templates: Iterable[tuple[str, str]], inputs: Mapping[str, Any] | None) -> None:

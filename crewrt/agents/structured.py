@@ -31,14 +31,15 @@ def parse_answer(text: str, model: type[M]) -> M:
     raise OutputValidationError(problem, raw=text)
 
 
-def _candidates(text: str) -> Iterator[str]:
-    yield text
-    text = text.rpartition("</think>")[2] if text.lstrip().startswith("<think>") else text
+def _candidates(whole: str) -> Iterator[str]:
+    yield whole
+    text = whole.rpartition("</think>")[2] if whole.lstrip().startswith("<think>") else whole
     found: list[str] = []
     position = 0
-    for _ in range(MOST_CANDIDATES):
+    for _ in range(MOST_CANDIDATES + 1):
         if not (opening := _OPENING.search(text, position)):
-            break
+            yield from reversed(found)
+            return
         try:
             position = _decoder.raw_decode(text, opening.start())[1]
         except json.JSONDecodeError as error:
@@ -48,4 +49,7 @@ def _candidates(text: str) -> Iterator[str]:
             break
         else:
             found.append(text[opening.start() : position])
-    yield from reversed(found)
+    # The end was not reached, so what was found may be only examples that came before the answer.
+    raise OutputValidationError(
+        f"It holds over {MOST_CANDIDATES} JSON values, or one that is too deep or too large to read", raw=whole
+    )

@@ -18,17 +18,21 @@ from pydantic import BaseModel
 import crewrt
 from crewrt.errors import CheckpointError, ResumeMismatchError
 
+
+def _write_datetime(value: datetime) -> list[Any]:
+    """Without a zone, only the fold tells apart the two times of an hour that the clocks repeat."""
+    zone = getattr(value.tzinfo, "key", None)
+    return [value.isoformat(), zone, 1] if value.fold and not zone else [value.isoformat(), zone]
+
+
+def _read_datetime(data: list[Any]) -> datetime:
+    value = datetime.fromisoformat(data[0])
+    return value.astimezone(ZoneInfo(data[1])) if data[1] else value.replace(fold=len(data) - 2)
+
+
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _SCALARS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
-    datetime: (
-        "datetime",
-        lambda value: [value.isoformat(), getattr(value.tzinfo, "key", None)],
-        lambda data: (
-            datetime.fromisoformat(data[0]).astimezone(ZoneInfo(data[1]))
-            if data[1]
-            else datetime.fromisoformat(data[0])
-        ),
-    ),
+    datetime: ("datetime", _write_datetime, _read_datetime),
     date: ("date", date.isoformat, date.fromisoformat),
     time: ("time", time.isoformat, time.fromisoformat),
     timedelta: (
@@ -38,7 +42,7 @@ _SCALARS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     ),
     UUID: ("uuid", str, UUID),
     Decimal: ("decimal", str, Decimal),
-    Fraction: ("fraction", str, Fraction),
+    Fraction: ("fraction", str, lambda text: Fraction(*map(int, text.split("/")))),
     bytes: ("bytes", lambda value: base64.b64encode(value).decode(), base64.b64decode),
     type(pathlib.Path()): ("path", str, pathlib.Path),
 }
@@ -75,6 +79,8 @@ def pack(value: Any, name: str) -> Any:
             f"{name}{error.path} is a {error.kind}, which a checkpoint can't store. Use plain data, dates, sets, "
             "enums, dataclasses or pydantic models; keep clients and secrets in `context`."
         ) from None
+    except RecursionError:
+        raise CheckpointError(f"{name} holds itself or is nested too deeply for a checkpoint. Flatten it.") from None
 
 
 def _pack(value: Any) -> Any:
@@ -127,17 +133,27 @@ def _pack_at(key: Any, item: Any) -> Any:
 
 
 def unpack(data: Any) -> Any:
+    try:
+        return _unpack(data)
+    except (ArithmeticError, AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"A saved value is damaged, or its class has changed ({type(error).__name__}: {error!s:.200}). "
+            "Restore the store or the class, or start a new run."
+        ) from error
+
+
+def _unpack(data: Any) -> Any:
     if type(data) is list:
-        return [unpack(item) for item in data]
+        return [_unpack(item) for item in data]
     if type(data) is not dict:
         return data
     if (tag := data.get("$")) is None:
-        return {key: unpack(item) for key, item in data.items()}
+        return {key: _unpack(item) for key, item in data.items()}
     if tag in _READERS:
         return _READERS[tag](data["value"])
     if tag == "object":
-        return build(_find_class(data["class"]), {key: unpack(item) for key, item in data["value"].items()})
-    value = unpack(data["value"])
+        return build(_find_class(data["class"]), {key: _unpack(item) for key, item in data["value"].items()})
+    value = _unpack(data["value"])
     if tag == "enum":
         return _find_class(data["class"])(value)
     if tag == "defaultdict":

@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import sha256
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
 from crewrt.errors import CheckpointError
@@ -24,6 +25,13 @@ from crewrt.threads import in_thread
 T = TypeVar("T")
 
 _STATUS_LINE = b'{"op":"status"'
+_RECORDS: dict[str, dict[str, Any]] = {
+    **{op: {"path": str} for op in ("start", "done", "pause", "ask", "forget", "fork")},
+    "status": {"status": str, "epoch": int, "holder": str, "at": int | float},
+}
+"""For each `op`, the fields that its line must have. So too for a run's first line, and for a document."""
+_HEADER = {"run_id": str, "kind": str, "name": str, "created_at": int | float}
+_DOCUMENT = {"version": int, "data": object, "log_sizes": dict}
 
 
 class JsonProvider:
@@ -165,9 +173,7 @@ class JsonStore(LocalStore):
     def _document(self, key: str) -> Any:
         if not (file := self._document_file(key)).exists():
             return {"version": 0, "data": None, "log_sizes": {}}
-        document = _parse(file.read_bytes(), file, 1)
-        check_format(document.get("format"), file)
-        return document
+        return _parse_versioned(file.read_bytes(), file, _DOCUMENT)
 
     def _write_document(self, write: DocumentWrite) -> bool:
         make_private_folder(self.path / "sessions")
@@ -204,21 +210,39 @@ def _readable(run_id: str) -> str:
 
 
 def _read_contents(file: Path) -> tuple[Header, list[Record]]:
-    first, *lines = _whole_lines(file.read_bytes()).splitlines()
-    header = {key: value for key, value in _parse(first, file, 1).items() if key not in ("format", "created_at")}
-    records = (_parse(line, file, number) for number, line in enumerate(lines, 2) if line.strip())
-    return header, [record for record in records if record.get("op") != "status"]
+    first, *lines = _whole_lines(file.read_bytes()).split(b"\n")
+    header = _parse_versioned(first, file, _HEADER)
+    del header["format"], header["created_at"]
+    records = (_parse_record(line, file, number) for number, line in enumerate(lines, 2) if line.strip())
+    return header, [record for record in records if record["op"] != "status"]
 
 
 def _standing(whole: bytes, file: Path) -> Standing:
-    first = _parse(whole.partition(b"\n")[0], file, 1)
-    check_format(first.get("format"), file)
+    first = _parse_versioned(whole.partition(b"\n")[0], file, _HEADER)
     start = whole.rfind(b"\n" + _STATUS_LINE) + 1
+    number = whole.count(b"\n", 0, start) + 1
     if start:
-        last = _parse(whole[start:].partition(b"\n")[0], file, whole.count(b"\n", 0, start) + 1)
+        last = _parse_record(whole[start:].partition(b"\n")[0], file, number)
     else:
         last = {"status": "interrupted", "at": first["created_at"], "epoch": 0, "holder": ""}
-    return Standing(RunInfo(**first, status=last["status"], updated_at=last["at"]), last["epoch"], last["holder"])
+    try:
+        info = RunInfo.model_validate({**first, "status": last["status"], "updated_at": last["at"]})
+    except ValidationError as error:
+        raise _damaged(file, number if error.errors()[0]["loc"][0] in ("status", "updated_at") else 1) from None
+    return Standing(info, last["epoch"], last["holder"])
+
+
+def _parse_versioned(line: bytes, file: Path, fields: Mapping[str, Any]) -> Any:
+    value = _checked(_parse(line, file, 1), {"format": int}, file, 1)
+    check_format(value["format"], file)
+    return _checked(value, fields, file, 1)
+
+
+def _parse_record(line: bytes, file: Path, number: int) -> Any:
+    record = _parse(line, file, number)
+    if not (fields := _RECORDS.get(str(record.get("op")))):
+        raise _damaged(file, number)
+    return _checked(record, fields, file, number)
 
 
 def _parse(line: bytes, file: Path, number: int) -> Any:
@@ -227,11 +251,22 @@ def _parse(line: bytes, file: Path, number: int) -> Any:
     except ValueError:
         value = None
     if not isinstance(value, dict):
-        raise CheckpointError(
-            f"Line {number} of {file} is damaged, so this run can't be read. Restore the file or move it away; "
-            "each other run has a file of its own."
-        )
+        raise _damaged(file, number)
     return value
+
+
+def _checked(value: dict[str, Any], fields: Mapping[str, Any], file: Path, number: int) -> Any:
+    for name, kind in fields.items():
+        if name not in value or not isinstance(value[name], kind):
+            raise _damaged(file, number)
+    return value
+
+
+def _damaged(file: Path, number: int) -> CheckpointError:
+    return CheckpointError(
+        f"Line {number} of {file} is damaged, so this run can't be read. Restore the file or move it away; "
+        "each other run has a file of its own."
+    )
 
 
 def _whole_lines(data: bytes) -> bytes:
