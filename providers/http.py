@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -21,8 +22,12 @@ from crewrt.llm.registry import Vendor
 from crewrt.llm.schemas import schema_of
 from crewrt.providers.failures import ErrorInReply, provider_error
 from crewrt.providers.sse import EventReader, parse_json
-from crewrt.providers.transport import Endpoint, TransportError
+from crewrt.providers.transport import Endpoint, Exchange, TransportError
 from crewrt.usage import UsageMetrics
+
+RACING = 2_000
+"""Past this many chunks a second, a read for each would cost more than all the work on them."""
+GATHER_SECONDS = 0.001
 
 _GROUPS = ("generationConfig", "reasoning", "text", "output_config")
 _MASKED_KEY = re.compile(r"[\w-]{0,200}\*{3,}[\w-]*")
@@ -156,7 +161,7 @@ class HttpProvider(ABC):
                 if listener is None:
                     self._read_whole(await response.content.read(), assembler)
                 else:
-                    await self._read_stream(response.content, assembler, listener)
+                    await self._read_stream(response, assembler, listener)
             return assembler.reply()
         except ErrorInReply as error:
             raise provider_error(self._who, response.status, response.headers, error.body, self._key_hint) from None
@@ -187,12 +192,14 @@ class HttpProvider(ABC):
         else:
             raise LLMError(f"{self._who} did not answer in JSON, but with {body[:200]!r}. Check base_url.")
 
-    async def _read_stream(self, content: aiohttp.StreamReader, assembler: Assembler, listener: Listener) -> None:
+    async def _read_stream(self, response: Exchange, assembler: Assembler, listener: Listener) -> None:
         reader, text, reasoning = EventReader(), assembler.text, assembler.reasoning
+        content, read_at = response.content, 0.0
         sent_text = sent_reasoning = 0
         try:
             while True:
-                data = await content.readany()
+                data, had, last_read_at = await content.readany(), sent_text + sent_reasoning, read_at
+                read_at = time.monotonic()
                 try:
                     assembler.read_events(reader.feed(data) if data else reader.close())
                 finally:  # what came before an error is still delivered
@@ -204,6 +211,8 @@ class HttpProvider(ABC):
                         await listener("text", fresh)
                 if not data or reader.done or assembler.closed:
                     break
+                if sent_text + sent_reasoning - had > RACING * (read_at - last_read_at) and had > 20:
+                    await response.let_data_gather(GATHER_SECONDS)
         except BaseException:
             listener.usage = assembler.usage()
             raise

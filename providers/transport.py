@@ -4,6 +4,7 @@
 than all the rest of a model call, and its cookies and redirects are things that a shared, keyed client must not have.
 """
 
+import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 from urllib.request import getproxies, proxy_bypass
@@ -28,6 +29,15 @@ class Exchange:
 
     def __init__(self, connection: Connection, head: RawResponseMessage, content: aiohttp.StreamReader) -> None:
         self._connection, self.status, self.headers, self.content = connection, head.code, head.headers, content
+
+    async def let_data_gather(self, seconds: float) -> None:
+        """Leave what arrives with the system for a moment, so that it costs one wake-up and one read."""
+        transport = self._connection.transport
+        if transport is not None and transport.is_reading() and not self.content.is_eof():
+            transport.pause_reading()
+            await asyncio.sleep(seconds)
+            if not transport.is_closing():
+                transport.resume_reading()
 
     def __enter__(self) -> "Exchange":
         return self

@@ -206,3 +206,13 @@ async def test_an_error_that_is_not_about_the_output_schema_does_not_turn_it_off
         await llm.complete("Hi", response_format=Cat)
     await llm.complete("Hi", response_format=Cat)
     assert "response_format" in server.requests[-1]
+
+
+async def test_a_very_fast_stream_arrives_whole_and_leaves_its_connection_usable(server):
+    head = {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m"}
+    words = [f"{number}\ndata: {json.dumps(head)[:-1]}, " for number in range(3000)]
+    events = [sse({**head, "choices": [{"delta": {"content": word}}]}) for word in words]
+    server.script(Raw(["".join(events[start : start + 10]) for start in range(0, 3000, 10)] + [DONE]))
+    for _ in range(2):
+        assert (await server.llm().complete("Go", stream=True)).text == "".join(words)
+    assert len(server.connections) == 1
