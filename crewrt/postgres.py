@@ -4,10 +4,10 @@ import asyncio
 import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from crewrt.errors import CheckpointError, ConfigurationError, StoreUnavailableError
+from crewrt.extras import require_extra
 from crewrt.resources import loop_resources
 
 if TYPE_CHECKING:
@@ -43,8 +43,7 @@ def without_password(location: str) -> str:
 
 
 def check_driver() -> None:
-    if find_spec("asyncpg") is None:
-        raise ConfigurationError("PostgreSQL needs the `postgres` extra. In crewrt's folder: pip install '.[postgres]'")
+    require_extra("PostgreSQL", "postgres", "asyncpg")
 
 
 class Database:

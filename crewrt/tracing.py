@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from crewrt import events
 from crewrt.events.bus import event_bus
+from crewrt.extras import needs_extra
 from crewrt.llm import registry
 from crewrt.llm.messages import Message, Reply
 from crewrt.llm.model import LLM, as_llm
@@ -20,9 +21,7 @@ from crewrt.runtime.scope import active_scope
 try:
     from opentelemetry import context, trace
 except ImportError as error:
-    raise ImportError(
-        f"Tracing needs the `otel` extra ({error}). In crewrt's folder, run: pip install '.[otel]'"
-    ) from None
+    raise ImportError(needs_extra("Tracing", "otel", error)) from None
 
 __all__ = ["Tracing", "instrument"]
 

@@ -50,7 +50,7 @@ class FirecrawlScrapeWebsiteTool(_FirecrawlTool):
         page = _data(await self._request("POST", self._url("scrape"), body))
         if (status := _status(page)) >= 400:
             raise ToolError(f"{url} answered with status {status}.")
-        return page.get("markdown") or "" if body["formats"] == ["markdown"] else page
+        return (page.get("markdown") or "") if body["formats"] == ["markdown"] else page
 
 
 class FirecrawlCrawlWebsiteTool(_FirecrawlTool):

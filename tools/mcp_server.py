@@ -17,6 +17,7 @@ from crewrt.agents.signatures import legal_name
 from crewrt.agents.tools import BaseTool, StructuredTool
 from crewrt.definition import Definition
 from crewrt.errors import ConfigurationError
+from crewrt.extras import needs_extra
 from crewrt.resources import loop_resources
 from crewrt.threads import in_thread
 from crewrt.tools.errors import ToolError, redact
@@ -42,7 +43,7 @@ class MCPServer(Definition):
     allowed_tools: list[str] | None = None
     requires_approval: bool | list[str] = False
     idempotent: bool | list[str] = False
-    """Like the two above, it takes the server's own names for its tools."""
+    """A list here, in `allowed_tools` or in `requires_approval` holds the server's own names for its tools."""
     timeout: float = Field(default=120, gt=0)
     connect_timeout: float = Field(default=60, gt=0)
 
@@ -58,7 +59,7 @@ class MCPServer(Definition):
         if "tools" not in self._kept:
             connection = await self._connection()
             await connection.ready()
-            if "tools" not in self._kept:
+            if "tools" not in self._kept:  # another run may have listed them meanwhile
                 self._kept["tools"] = self._as_tools(connection.tools)
         return list(self._kept["tools"])
 
@@ -93,13 +94,14 @@ class MCPServer(Definition):
 
     @property
     def _label(self) -> str:
-        """Keys turn up in arguments and in any part of a URL but its host."""
+        """A name that is safe to show: only the host or the program, since the rest may hold a key."""
         return self.prefix or (
             urlsplit(self.url).netloc.rpartition("@")[2] if self.url else Path(self.command or "").name
         )
 
     @cached_property
     def _kept(self) -> dict[str, list[BaseTool]]:
+        """Holds the tools once they are listed. Being a cached property, it is forgotten when a field changes."""
         return {}
 
     async def _connection(self) -> "Connection":
@@ -109,9 +111,7 @@ class MCPServer(Definition):
         try:
             module = await in_thread(import_module, "crewrt.tools.mcp_connection")  # half a second, the first time
         except ImportError as error:
-            raise ConfigurationError(
-                f"MCPServer needs the `mcp` extra ({error}). In crewrt's folder, run: pip install '.[mcp]'"
-            ) from None
+            raise ConfigurationError(needs_extra("MCPServer", "mcp", error)) from None
         return pool.find(self) or pool.add(module.Connection(self))
 
     def _as_tools(self, listed: "list[Tool]") -> list[BaseTool]:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from crewrt.distributed.board import Board
@@ -17,6 +16,7 @@ from crewrt.errors import (
     RunNotFoundError,
     SchedulerUnavailableError,
 )
+from crewrt.extras import require_extra
 from crewrt.logs import logger
 from crewrt.postgres import Database, is_postgres
 from crewrt.resources import loop_resources
@@ -49,10 +49,7 @@ class Fleet:
 
         A worker that is silent for `heartbeat_timeout` seconds loses the runs that were submitted through this.
         """
-        if find_spec("temporalio") is None:
-            raise ConfigurationError(
-                "A fleet needs the `temporal` extra. In crewrt's folder: pip install '.[temporal]'"
-            )
+        require_extra("A fleet", "temporal", "temporalio")
         self._url = store or os.environ.get("CREWRT_STORE", "")
         if not is_postgres(self._url):
             raise ConfigurationError("A fleet needs a store that all can reach: postgresql://user@host/database.")

@@ -3,10 +3,10 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 from crewrt.errors import ConfigurationError
+from crewrt.extras import require_extra
 from crewrt.threads import call_user
 
 _LOCAL = ("local", "onnx", "minilm")
@@ -28,7 +28,7 @@ class Embedder:
 def as_embedder(given: Any) -> Embedder | None:
     if given is None:
         return None
-    require("vectors", "numpy")
+    require_extra("An embedder", "vectors", "numpy")
     if isinstance(given, Embedder):
         return given
     if isinstance(given, str):
@@ -51,19 +51,11 @@ def _from_provider(provider: str, config: dict[str, Any]) -> Embedder:
         return Embedder(function() if isinstance(function, type) else function)
     # Providers lie above this layer, so they are found by name, as those of models are.
     if provider in _LOCAL:
-        require("minilm", "onnxruntime", "tokenizers", "huggingface_hub")
+        require_extra("The local embedder", "minilm", "onnxruntime", "tokenizers", "huggingface_hub")
         embed = import_module("crewrt.providers.embeddings_local").local_model(config)
     else:
         embed = import_module("crewrt.providers.embeddings").EmbeddingsEndpoint(provider, config)
     return Embedder(embed, embed.name)
-
-
-def require(extra: str, *modules: str) -> None:
-    for module in modules:
-        if find_spec(module) is None:
-            raise ConfigurationError(
-                f"This embedder needs {module}. Install crewrt with its {extra!r} extra: pip install '.[{extra}]'."
-            )
 
 
 def _name_of(function: Any) -> str:

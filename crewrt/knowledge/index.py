@@ -6,6 +6,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -113,7 +114,7 @@ class Index:
     async def _identify(self, embedder: Embedder) -> "Vectors":
         async with self._probing:
             if self._vectors is None:
-                module = await in_thread(_import_vectors)
+                module = await in_thread(import_module, "crewrt.knowledge.vectors")  # numpy takes 0.1 s to load
                 probe = await embedder.embed([module.PROBE])
                 self._vectors = await self.write(lambda db: module.Vectors(db, embedder.name, probe))
         return self._vectors
@@ -171,9 +172,3 @@ def _hits(db: Tables, scope: int, scores: Mapping[int, float], limit: int) -> li
 
 def _for_embedder(text: str) -> str:
     return storable(text.strip()[:LONGEST_EMBEDDED]) or "(empty)"
-
-
-def _import_vectors() -> Any:
-    from crewrt.knowledge import vectors  # numpy takes a tenth of a second to load
-
-    return vectors

@@ -33,6 +33,7 @@ def rank(db: Tables, scope: int, question: str, tags: Sequence[str], limit: int)
 
 
 def _within(terms: list[str], counts: dict[str, float], budget: float) -> list[str]:
+    """The first terms, as many as occur no more than `budget` times between them."""
     for index, term in enumerate(terms):
         if (budget := budget - counts[term]) < 0:
             return terms[:index]

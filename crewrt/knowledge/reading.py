@@ -7,6 +7,8 @@ from typing import TextIO
 
 from crewrt.definition import warn_user
 from crewrt.errors import ConfigurationError, CrewrtError
+from crewrt.extras import needs_extra
+from crewrt.knowledge.terms import storable
 
 
 class DocumentError(CrewrtError, ValueError):
@@ -49,10 +51,8 @@ def _pages(path: Path, password: str | None) -> Iterator[tuple[str, bool]]:
     try:
         from pypdf import PdfReader
         from pypdf.errors import DependencyError
-    except ImportError:
-        raise ConfigurationError(
-            "Reading a PDF needs crewrt's `pdf` extra. In a checkout of crewrt: pip install '.[pdf]'"
-        ) from None
+    except ImportError as error:
+        raise ConfigurationError(needs_extra("Reading a PDF", "pdf", error)) from None
     with reading(path), path.open("rb") as file:
         try:
             reader = PdfReader(file)
@@ -60,7 +60,7 @@ def _pages(path: Path, password: str | None) -> Iterator[tuple[str, bool]]:
                 fix = "The password is wrong." if password else "Give its password=, or save a copy without one."
                 raise DocumentError(f"{path} is encrypted. {fix}")
             for page in reader.pages:
-                text = page.extract_text().encode(errors="replace").decode()  # broken fonts give lone surrogates
+                text = storable(page.extract_text())  # broken fonts give lone surrogates
                 yield text, not text.strip() and len(page.images) > 0
         except DocumentError:
             raise

@@ -129,7 +129,7 @@ class SqliteMatcher:
         return " AND ".join([*(f"({' OR '.join(group)})" for group in groups), *self.tags])
 
     def _count(self, term: str, exact_up_to: int) -> float:
-        """Beyond that number, judged by how densely the newest lie."""
+        """How many entries have the term. Past `exact_up_to`, it is estimated from how densely the newest lie."""
         query = f"SELECT count(*), min(rowid), max(rowid) FROM ({_NEWEST})"
         count, first, last = self.db.execute(query, (self._match([[term]]), exact_up_to + 1)).fetchone()
         return float(count if count <= exact_up_to else count * last / (last - first + 1))

@@ -74,12 +74,12 @@ class Tables(Protocol):
     def matcher(self, scope: int, tags: Sequence[str]) -> Matcher: ...
 
     def embedders(self, name: str) -> list[StoredEmbedder]:
-        """No other can be added until this transaction ends."""
+        """Those stored under this name. No other can be added until this transaction ends."""
 
     def add_embedder(self, name: str, probe: bytes) -> StoredEmbedder: ...
 
     def unembedded(self, embedder: StoredEmbedder, scope: str, limit: int) -> list[tuple[int, str]]:
-        """Entries are embedded in order, so those after the last vector are all that lack one."""
+        """The id and text of entries with no vector. They are embedded in order, so these follow the last vector."""
 
     def add_vectors(self, embedder: StoredEmbedder, scope: str, vectors: Mapping[int, bytes]) -> None:
         """Each is of little-endian 32-bit floats. Entries that have one, or are gone, are passed over."""
@@ -90,7 +90,7 @@ class Tables(Protocol):
         """The highest cosines, or None if the database can't compare these vectors."""
 
     def removals(self, scope: int) -> int:
-        """It grows whenever entries are removed."""
+        """A counter that grows whenever entries are removed, which tells a cache that it is stale."""
 
     def embedded(self, embedder: StoredEmbedder, scope: int) -> list[int]: ...
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from crewrt.knowledge.loaders import Chunk, StringLoader
 from crewrt.knowledge.reading import DocumentError, open_text
+from crewrt.knowledge.terms import storable
 
 SAMPLE_LINES = 200
 _NUMBER = re.compile(r"\W{0,2}\d[\d\W]*")
@@ -164,7 +165,7 @@ def _is_flat(value: Any) -> bool:
 def _as_text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return ", ".join(map(_as_text, value)) or "none"
-    return value.encode(errors="replace").decode() if isinstance(value, str) else json.dumps(value)
+    return storable(value) if isinstance(value, str) else json.dumps(value)
 
 
 def packed(records: Iterable[Record], size: int, overlap: int, locate: Callable[[Any, Any], str]) -> Iterator[Chunk]:

@@ -75,6 +75,6 @@ class Write(Coroutine[Any, Any, T]):
 
 
 def report_failure(write: "Future[Any]") -> None:
-    """Nobody may be waiting to hear of it."""
+    """Log the error, since the write may never be awaited."""
     if error := write.exception():
         standard_logger.error("A change to memory or knowledge was not stored: %s", error)

@@ -4,6 +4,7 @@ from importlib import import_module
 
 from aiohttp import web
 
+from crewrt.extras import needs_extra
 from crewrt.server.callers import Refusal
 
 
@@ -12,8 +13,7 @@ async def run_agui(request: web.Request) -> web.StreamResponse:
     try:
         import_module("ag_ui.core")
     except ImportError:
-        advice = "In crewrt's folder on the server, run: pip install '.[agui]'"
-        raise Refusal(501, "missing_extra", f"AG-UI needs the `agui` extra. {advice}") from None
+        raise Refusal(501, "missing_extra", needs_extra("To speak AG-UI, the server", "agui")) from None
     from crewrt.server.agui_turn import take_turn
 
     return await take_turn(request)

@@ -1,7 +1,10 @@
+import sys
+
 import pytest
 
 from crewrt.documents import DocumentError
 from crewrt.errors import ConfigurationError
+from crewrt.knowledge import Index
 from crewrt.knowledge.sources import (
     CSVKnowledgeSource,
     JSONKnowledgeSource,
@@ -156,3 +159,13 @@ def test_a_title_as_wide_as_the_table_is_not_taken_for_its_header(tmp_path, titl
 @pytest.mark.parametrize("ending", ["", "\n", "\n\n", "\n,\n"])
 def test_a_lone_row_is_kept_whatever_empty_rows_follow(read, ending):
     assert read(CSVKnowledgeSource, f"Zoë,Köln{ending}") == [("Zoë | Köln", "row 1")]
+
+
+def test_without_the_package_the_error_names_the_extra(read, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pypdf", None)
+    monkeypatch.setitem(sys.modules, "asyncpg", None)
+
+    with pytest.raises(ConfigurationError, match=r"needs the `pdf` extra.*pip install '\.\[pdf\]'"):
+        read(PDFKnowledgeSource, "")
+    with pytest.raises(ConfigurationError, match=r"needs the `postgres` extra \(asyncpg is missing\)"):
+        Index("postgresql://127.0.0.1/unused")
