@@ -58,7 +58,8 @@ class Courier:
 
     async def _carry(self) -> None:
         while self._waiting:
-            boxes, self._waiting = sorted(self._waiting, key=lambda box: box.run_id), set()  # no deadlock, in one order
+            # All workers lock rows in one order, so they can't deadlock.
+            boxes, self._waiting = sorted(self._waiting, key=lambda box: box.run_id), set()
             await self._write([box for box in boxes if not box.outcome.done()])
             await asyncio.sleep(PACE_SECONDS)
 

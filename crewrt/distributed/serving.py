@@ -52,10 +52,8 @@ class HandedRuns(Runs):
         self, caller: Caller, order: Order, request: Mapping[str, Any], run_id: str | None = None
     ) -> ServedRun:
         self._admit()
-        order, run_id = (
-            replace(order, has_context=caller.context is not None),
-            self.catalog.new_run_id(order, request, run_id),
-        )
+        order = replace(order, has_context=caller.context is not None)
+        run_id = self.catalog.new_run_id(order, request, run_id)
         self.catalog.starter(order, None, request, run_id)  # refuses at once what a worker would
         await self._fleet.hand_over(run_id, order, request, self.settings.max_runs)
         run = await self.find(caller, run_id)

@@ -58,7 +58,8 @@ class MapLLM(Definition):
         **options: Unpack[RunOptions],
     ) -> MapOutput:
         """Each chunk's digest, in order. To continue a saved run, make the same call with its id as `resume`."""
-        return await self.mapping(prompt, template=template, response_format=response_format).go(resume, options)
+        job = self.mapping(prompt, template=template, response_format=response_format)
+        return await job.start_or_resume(resume, options)
 
     async def reduce(
         self,
@@ -83,7 +84,7 @@ class MapLLM(Definition):
             max_iterations=max_iterations,
             response_format=response_format,
         )
-        return await job.go(resume, options)
+        return await job.start_or_resume(resume, options)
 
     def mapping(
         self, prompt: str | None = None, *, template: str | Template | None = None, response_format: Structure = None
@@ -142,7 +143,7 @@ class Job(Runnable[T]):
             raise TypeError("Work on a document takes its prompts in mapping() or reducing(), not in kickoff.")
         return self.work(self)
 
-    async def go(self, resume: str | None, options: Any) -> T:
+    async def start_or_resume(self, resume: str | None, options: Any) -> T:
         if resume is None:
             return await self.kickoff(**options)
         if not isinstance(resume, str) or "run_id" in options:

@@ -74,6 +74,7 @@ class Work(Step[T]):
         return result
 
     async def _check_unchanged(self, digest: str) -> None:
+        """Record an empty step whose input is the document's hash, so that a resume compares the two."""
         try:
             await recorded(self, "document", lambda: asyncio.sleep(0), digest)
         except ResumeMismatchError as error:

@@ -11,9 +11,10 @@ from crewrt.server.agui_events import Translator
 from crewrt.server.agui_input import InterruptId, answers_in, request_in, turns_in
 from crewrt.server.callers import Caller, Refusal
 from crewrt.server.catalog import Order
+from crewrt.server.follower import Follower
 from crewrt.server.routes import checked_answers
 from crewrt.server.runs import Runs
-from crewrt.server.sending import CALLER, RUNS, Follower, read_body
+from crewrt.server.sending import CALLER, RUNS, read_body
 from crewrt.server.served import ServedRun
 from crewrt.server.streams import SSE_HEADERS
 

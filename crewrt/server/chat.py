@@ -13,9 +13,10 @@ from crewrt.runtime.journal import fingerprint_of
 from crewrt.server.callers import Refusal
 from crewrt.server.catalog import Order
 from crewrt.server.ending import answer_in
+from crewrt.server.follower import Follower
 from crewrt.server.guard import refuse
 from crewrt.server.schemas import ChatMessage
-from crewrt.server.sending import CALLER, RUNS, Follower, read_body, reply
+from crewrt.server.sending import CALLER, RUNS, read_body, reply
 from crewrt.server.served import ServedRun
 from crewrt.server.wire import TEXT, Entry, shown_error, shown_requests
 from crewrt.usage import total_usage
@@ -54,7 +55,7 @@ async def list_models(request: web.Request) -> web.Response:
 
 
 async def get_model(request: web.Request) -> web.Response:
-    """One that is served."""
+    """One agent, crew or flow that is served, by its name."""
     return reply(_model(request, request.app[RUNS].catalog.name_for(request.match_info["name"])))
 
 

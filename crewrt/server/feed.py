@@ -78,7 +78,7 @@ class Feed:
     def change(self) -> "asyncio.Future[None]":
         """Done at the next entry or the close. Its holder may also finish it, to stop waiting."""
         waiter = asyncio.get_running_loop().create_future()
-        if len(self._waiters) % 64 == 63:  # those of heartbeats pile up while a run is silent
+        if len(self._waiters) % 64 == 63:  # in a silent run, each heartbeat leaves a finished waiter behind
             self._waiters = [each for each in self._waiters if not each.done()]
         self._waiters.append(waiter)
         return waiter

@@ -12,9 +12,10 @@ from crewrt.runtime.answers import settle
 from crewrt.runtime.journal import as_shown
 from crewrt.server.callers import Caller, Refusal
 from crewrt.server.catalog import Order
+from crewrt.server.follower import Follower
 from crewrt.server.guard import public
 from crewrt.server.schemas import Answers, ListCalls, ListRuns, StartRun, as_answer
-from crewrt.server.sending import CALLER, RUNS, Follower, read_body, read_query, reply
+from crewrt.server.sending import CALLER, RUNS, read_body, read_query, reply
 from crewrt.server.served import ServedRun
 from crewrt.server.wire import Entry
 from crewrt.threads import in_thread

@@ -98,7 +98,7 @@ class _Reader:
 
 
 def _start_without_console(run: RunStream[Any]) -> Job:
-    """One that has started already keeps its context."""
+    """Mark the run as served, so that it never prompts on the terminal. A run that has begun stays as it is."""
     context = copy_context()
     context.run(in_service.set, True)
     return context.run(run.start)
