@@ -6,15 +6,34 @@ from dataclasses import dataclass, replace
 from inspect import isfunction, unwrap
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from crewrt.errors import FatalError, HookAborted as HookAborted, HookError
+from crewrt.errors import FatalError, HookAborted, HookError
 from crewrt.threads import call_user
 
 if TYPE_CHECKING:
     from crewrt.llm.messages import Message, Reply
 
 
+__all__ = [
+    "HookAborted",
+    "LLMCallHookContext",
+    "ToolCallHookContext",
+    "after_llm_call",
+    "after_tool_call",
+    "before_llm_call",
+    "before_tool_call",
+    "clear_all_global_hooks",
+    "register_after_llm_call_hook",
+    "register_after_tool_call_hook",
+    "register_before_llm_call_hook",
+    "register_before_tool_call_hook",
+    "unregister_after_llm_call_hook",
+    "unregister_after_tool_call_hook",
+    "unregister_before_llm_call_hook",
+    "unregister_before_tool_call_hook",
+]
+
 Hook = Callable[[Any], Any]
-F = TypeVar("F", bound=Hook)
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(slots=True, kw_only=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from itertools import product, takewhile
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, Unpack, overload
 
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, model_validator
 
@@ -20,6 +20,9 @@ from crewrt.runnable import Runnable
 
 if TYPE_CHECKING:
     from crewrt.agents.planning import PlanningConfig
+    from crewrt.typed import AgentKeywords, AgentRunnable, Streams
+else:  # the base is plain Runnable[AgentOutput]
+    AgentRunnable, Streams = Runnable, AgentOutput
 
 
 def _one_or_more(given: Any) -> Any:
@@ -31,7 +34,7 @@ Hooks = Annotated[list[Callable[[Any], Any]], BeforeValidator(_one_or_more)]
 _NO_SANDBOX = "crewrt does not run code that a model writes. Give the agent a tool that calls a sandbox of yours."
 
 
-class Agent(Worker, Guarded, Runnable[AgentOutput]):
+class Agent(Worker, Guarded, AgentRunnable[Streams]):
     """Give it a `role`, `goal` and `backstory`, or a `name` and `instructions`. One agent serves any number of runs."""
 
     run_kind: ClassVar[str] = "agent"
@@ -110,6 +113,22 @@ class Agent(Worker, Guarded, Runnable[AgentOutput]):
     before_tool: Hooks = []
     after_tool: Hooks = []
 
+    if TYPE_CHECKING:
+
+        @overload
+        def __init__(
+            self: "Agent[bool]", config: Any = None, *, stream: Literal[False] = False, **fields: Unpack[AgentKeywords]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self: "Agent[Literal[True]]", config: Any = None, *, stream: Literal[True], **fields: Unpack[AgentKeywords]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self: "Agent[bool]", config: Any = None, *, stream: bool, **fields: Unpack[AgentKeywords]
+        ) -> None: ...
+        def __init__(self, config: Any = None, **fields: Any) -> None: ...
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not (self.role or self.name):
@@ -158,7 +177,7 @@ class Agent(Worker, Guarded, Runnable[AgentOutput]):
         return self.name or self.role.strip()
 
     def _members(self) -> list[Worker]:
-        found = [self]
+        found: list[Agent] = [self]
         for agent in found:
             found += [other for other in (*agent.sub_agents, *agent.known_agents) if other not in found]
         return [*found[1:]]
@@ -168,7 +187,7 @@ class Agent(Worker, Guarded, Runnable[AgentOutput]):
 
     def templates(self) -> Iterator[tuple[str, str]]:
         """Its own, and those of all that it can transfer to."""
-        team = [self]
+        team: list[Agent] = [self]
         if self.sub_agents or self.known_agents:
             from crewrt.agents.handoffs import team_of
 
@@ -210,6 +229,12 @@ class LiteAgent(Agent):
     event_prefix: ClassVar[str] = "LiteAgentExecution"
 
     max_iter: int = Field(default=15, ge=1, alias="max_iterations")
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self, config: Any = None, *, max_iterations: int = 15, stream: bool = False, **fields: Unpack[AgentKeywords]
+        ) -> None: ...
 
 
 BaseAgent = Agent

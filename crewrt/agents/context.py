@@ -8,6 +8,7 @@ from crewrt.runtime.scope import active_scope
 
 if TYPE_CHECKING:
     from crewrt.agents.dispatch import ToolUse
+    from crewrt.agents.sessions import Session
 
 
 class ToolContext:
@@ -22,10 +23,9 @@ class ToolContext:
         self.agent, self.task, self.crew = call.cast.agent, call.cast.task, call.cast.crew
 
     @property
-    def session(self) -> Any:
-        """The run's `Session`, or None."""
-        given = self._call.cast.options.get("session")
-        return getattr(given, "session", given)
+    def session(self) -> "Session | None":
+        given: Any = self._call.cast.options.get("session")
+        return getattr(given, "session", given)  # type: ignore[no-any-return]
 
     @classmethod
     def get(cls) -> Self:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -20,6 +20,7 @@ from crewrt.pricing import cost_of
 from crewrt.runtime.journal import FOR_OTHERS
 from crewrt.usage import UsageMetrics
 
+Model = TypeVar("Model", bound=BaseModel)
 StopReason = Literal["answer", "tool_answer", "max_iter", "length", "tool_calls", "skipped"]
 
 
@@ -47,6 +48,12 @@ class AgentStep:
         return self.output
 
     result = text
+
+
+if TYPE_CHECKING:
+    ToolResults = list[ToolResult]
+else:  # the runtime's own values need no validation
+    ToolResults = list[Any]
 
 
 class Output(BaseModel):
@@ -84,6 +91,18 @@ class Output(BaseModel):
     @property
     def usage_metrics(self) -> UsageMetrics:
         return self.token_usage
+
+    def as_model(self, model: type[Model]) -> Model:
+        """The structured answer as that class, for a type checker to see. `json_dict` is validated into it."""
+        if isinstance(self.pydantic, model):
+            return self.pydantic
+        if self.pydantic is None and self.json_dict is not None:
+            return model.model_validate(self.json_dict, by_name=True)
+        held = "plain text" if self.pydantic is None else f"a {type(self.pydantic).__name__}"
+        raise ConfigurationError(
+            f"This output is {held}, not a {model.__name__}. Give that class to the task as output_pydantic, or to "
+            "the agent as response_format. A crew's output is its last task's; the others are in tasks_output."
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return self.pydantic.model_dump() if self.pydantic is not None else dict(self.json_dict or {})
@@ -124,8 +143,7 @@ class WorkOutput(Output):
     """The output of one agent's work."""
 
     messages: list[Any] = Field(default_factory=list, repr=False)
-    tool_results: list[Any] = Field(default_factory=list, repr=False)
-    """A `ToolResult` for each call."""
+    tool_results: ToolResults = Field(default_factory=list, repr=False)
     stop_reason: StopReason = "answer"
     """`max_iter` means that the answer was forced, and `length` that the token limit cut it short."""
 

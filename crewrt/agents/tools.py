@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from inspect import isroutine
-from typing import Annotated, Any, ClassVar, Self, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -17,6 +17,16 @@ from crewrt.llm.schemas import schema_of
 from crewrt.runtime.blocking import block_on
 from crewrt.threads import call_user
 
+if TYPE_CHECKING:
+    from crewrt.typed import FunctionTool
+
+    ArgumentsSchema = Any  # so that a subclass may narrow the field to its own model
+else:
+    ArgumentsSchema = type[BaseModel] | dict[str, Any] | None
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
 
 class BaseTool(Definition):
     """Subclass it with a `name`, a `description` and a sync or async `_run`."""
@@ -25,7 +35,7 @@ class BaseTool(Definition):
 
     name: str = Field(min_length=1)
     description: str = ""
-    args_schema: type[BaseModel] | dict[str, Any] | None = None
+    args_schema: ArgumentsSchema = None
     """By default it comes from the function's type hints."""
     result_as_answer: bool = False
     max_usage_count: int | None = Field(default=None, ge=0)
@@ -143,9 +153,9 @@ class StructuredTool(BaseTool):
 
 
 @overload
-def tool(function: Callable[..., Any], /, **options: Unpack[ToolOptions]) -> StructuredTool: ...
+def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> "FunctionTool[P, R]": ...
 @overload
-def tool(name: str = ..., /, **options: Unpack[ToolOptions]) -> Callable[[Callable[..., Any]], StructuredTool]: ...
+def tool(name: str = ..., /, **options: Unpack[ToolOptions]) -> "Callable[[Callable[P, R]], FunctionTool[P, R]]": ...
 def tool(first: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Make a tool of a function: `@tool`, `@tool("Name")` or `@tool(requires_approval=True)`."""
     if callable(first):

@@ -1,6 +1,7 @@
 """`crewrt demo`."""
 
 import time
+from typing import Any
 
 import click
 
@@ -24,7 +25,7 @@ def demo(topic: str, model: str | None) -> None:
     else:
         model = LOCAL_MODEL
         console.write(f"No MODEL or API key is set, so this uses a small local model: {model}.\n")
-    small = {"temperature": 0.2, "max_tokens": 300} if model.startswith("local/") else {}
+    small: dict[str, Any] = {"temperature": 0.2, "max_tokens": 300} if model.startswith("local/") else {}
     asyncio.run(_stream(_crew(crewrt.LLM(model, **small)), topic))
 
 

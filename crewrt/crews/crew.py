@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, ClassVar, Self, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, Unpack, overload
 from uuid import UUID
 
 from pydantic import Field, InstanceOf, model_validator
@@ -18,20 +18,25 @@ from crewrt.crews.task import ConditionalTask, PathText, Task
 from crewrt.errors import ConfigurationError
 from crewrt.runnable import LiveOptions, Runnable
 
+if TYPE_CHECKING:
+    from crewrt.typed import CrewKeywords, CrewRunnable, Streams
+else:  # the base is plain Runnable[CrewOutput]
+    CrewRunnable, Streams = Runnable, CrewOutput
+
 
 class Process(StrEnum):
     sequential = "sequential"
     hierarchical = "hierarchical"
 
 
-class Crew(Worker, Runnable[CrewOutput]):
+class Crew(Worker, CrewRunnable[Streams]):
     """A run never changes it, so one crew serves any number of concurrent kickoffs."""
 
     run_kind: ClassVar[str] = "crew"
     accepted_options: ClassVar[frozenset[str]] = Runnable.accepted_options | {"session", "llm"}
     not_honoured: ClassVar[Mapping[str, str | None]] = {
         "share_crew": "crewrt sends nothing home.",
-        "tracing": "crewrt sends nothing home. Subscribe to its events instead.",
+        "tracing": "crewrt sends nothing home. For OpenTelemetry spans, call crewrt.tracing.instrument().",
         "full_output": None,  # the output always has each task's
     }
 
@@ -53,6 +58,22 @@ class Crew(Worker, Runnable[CrewOutput]):
     task_callback: Callback = None
     before_kickoff_callbacks: list[Callable[..., Any]] = Field(default=[], repr=False)
     after_kickoff_callbacks: list[Callable[..., Any]] = Field(default=[], repr=False)
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __init__(
+            self: "Crew[bool]", config: Any = None, *, stream: Literal[False] = False, **fields: Unpack[CrewKeywords]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self: "Crew[Literal[True]]", config: Any = None, *, stream: Literal[True], **fields: Unpack[CrewKeywords]
+        ) -> None: ...
+        @overload
+        def __init__(
+            self: "Crew[bool]", config: Any = None, *, stream: bool, **fields: Unpack[CrewKeywords]
+        ) -> None: ...
+        def __init__(self, config: Any = None, **fields: Any) -> None: ...
 
     @model_validator(mode="after")
     def _check(self) -> Self:

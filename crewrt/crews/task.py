@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self, Unpack
 
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, model_validator
 
@@ -14,6 +14,9 @@ from crewrt.console import shorten
 from crewrt.crews.output import TaskOutput
 from crewrt.errors import ConfigurationError
 from crewrt.runtime.scope import active_scope
+
+if TYPE_CHECKING:
+    from crewrt.typed import TaskKeywords
 
 PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
 
@@ -43,6 +46,10 @@ class Task(Guarded):
     human_input: bool = False
     """A person reviews each answer until they accept one."""
     callback: Callback = None
+
+    if TYPE_CHECKING:
+
+        def __init__(self, config: Any = None, **fields: Unpack[TaskKeywords]) -> None: ...
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -86,3 +93,9 @@ class ConditionalTask(Task):
     """Skipped unless `condition` accepts the output of the task just before it."""
 
     condition: Callable[[TaskOutput], Any] = Field(repr=False)
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self, config: Any = None, *, condition: Callable[[TaskOutput], object], **fields: Unpack[TaskKeywords]
+        ) -> None: ...

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack, get_args, get_origin, overload
 from uuid import UUID, uuid4
 
 from pydantic import BaseModel, create_model
@@ -15,7 +15,7 @@ from pydantic import BaseModel, create_model
 from crewrt.errors import AnswerError, ConfigurationError, HumanFeedbackPending, RunConflictError
 from crewrt.flow import saving
 from crewrt.flow.changes import clone
-from crewrt.flow.decorators import mark, marks_of
+from crewrt.flow.decorators import F, mark, marks_of
 from crewrt.flow.graph import Graph
 from crewrt.flow.history import History
 from crewrt.flow.kickoff import FlowRun
@@ -32,10 +32,14 @@ from crewrt.threads import running_loop
 from crewrt.usage import Charge, UsageMetrics, total_usage
 
 if TYPE_CHECKING:
-    from crewrt.flow.people import HumanFeedbackResult, PendingFeedbackContext
+    import typing_extensions
 
-S = TypeVar("S")
-T = TypeVar("T")
+    from crewrt.flow.people import HumanFeedbackResult, PendingFeedbackContext
+    from crewrt.state.config import CheckpointConfig
+
+    S = typing_extensions.TypeVar("S", default=dict[str, Any])
+else:
+    S = TypeVar("S")
 
 _SETTINGS = ("verbose", "budget", "max_method_calls", "input_provider", "human_input_provider", "confirmation_handler")
 
@@ -366,7 +370,11 @@ class Flow(Runnable[Any], Generic[S]):
         return step
 
 
-def persist(persistence: Any = None, verbose: bool = False) -> Callable[[T], T]:
+@overload
+def persist(persistence: F) -> F: ...
+@overload
+def persist(persistence: "CheckpointConfig | bool | None" = None, verbose: bool = False) -> Callable[[F], F]: ...
+def persist(persistence: Any = None, verbose: bool = False) -> Any:
     """Save a flow's runs, in `.checkpoints` or the given store. On a method it applies to the whole flow too."""
     if isinstance(persistence, type) or inspect.isfunction(persistence):  # written without parentheses
         return persist()(persistence)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pkgutil import resolve_name
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Unpack
 
 from pydantic import BaseModel, Field, InstanceOf, SecretStr, ValidationInfo, field_validator, model_validator
 
@@ -20,6 +20,9 @@ from crewrt.llm.schemas import schema_of
 from crewrt.runtime.blocking import block_on
 from crewrt.runtime.run import outcome, start
 from crewrt.runtime.scope import current_scope
+
+if TYPE_CHECKING:
+    from crewrt.typed import LLMKeywords
 
 Messages = str | Sequence[Mapping[str, Any]]
 Rate = Annotated[int, Field(ge=1)] | InstanceOf[RateLimiter] | None
@@ -66,7 +69,8 @@ class LLM(Definition):
     fallbacks: Sequence[Any] = Field(default=(), exclude=True)
     """Models to ask in turn when this one fails: anything that `llm=` takes."""
 
-    def __init__(self, model: str | None = None, **settings: Any) -> None:
+    def __init__(self, model: str | None = None, **keywords: "Unpack[LLMKeywords]") -> None:
+        settings: dict[str, Any] = dict(keywords)
         for name in settings.keys() & {"endpoint", "azure_endpoint"}:
             settings["base_url"] = settings.pop(name) or settings.get("base_url")
         super().__init__(model=registry.default_model() if model is None else model, **settings)
