@@ -6,7 +6,7 @@ convert. The keywords are listed here instead, and a test keeps them in step wit
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypedDict, Unpack, overload
+from typing import Any, Generic, Literal, Never, ParamSpec, TypeAlias, TypedDict, Unpack, overload
 from uuid import UUID
 
 from pydantic import BaseModel, SecretStr
@@ -33,7 +33,10 @@ from crewrt.security import SecurityConfig
 from crewrt.state.config import CheckpointConfig
 
 Streams = TypeVar("Streams", bound=bool, default=bool, covariant=True)
-"""`Literal[True]` on an agent or crew that was made with `stream=True`."""
+"""`Literal[True]` on an agent or crew that was made with `stream=True`.
+
+Where a checker has lost it, as after `isinstance` or `Crew(**fields)`, the `Never` overloads keep it from assuming so.
+"""
 _Model = TypeVar("_Model", bound=BaseModel)
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -198,6 +201,8 @@ class StructuredOutput(AgentOutput, Generic[_Model]):
 
 class AgentRunnable(Runnable[AgentOutput], Generic[Streams]):
     @overload
+    async def kickoff(self: AgentRunnable[Never], *args: Any, **options: Any) -> AgentOutput: ...  # type: ignore[overload-overlap]
+    @overload
     async def kickoff(  # type: ignore[overload-overlap]
         self: AgentRunnable[Literal[True]], first: Any = None, /, **options: Unpack[KickoffOptions]
     ) -> RunStream[AgentOutput]: ...
@@ -209,6 +214,8 @@ class AgentRunnable(Runnable[AgentOutput], Generic[Streams]):
     async def kickoff(self, first: Any = None, /, **options: Unpack[KickoffOptions]) -> AgentOutput: ...
     kickoff_async = kickoff
     akickoff = kickoff
+    @overload
+    def kickoff_sync(self: AgentRunnable[Never], *args: Any, **options: Any) -> AgentOutput: ...  # type: ignore[overload-overlap]
     @overload
     def kickoff_sync(  # type: ignore[overload-overlap]
         self: AgentRunnable[Literal[True]], first: Any = None, /, **options: Unpack[KickoffOptions]
@@ -241,6 +248,8 @@ class AgentRunnable(Runnable[AgentOutput], Generic[Streams]):
         **options: Unpack[SharedOptions],
     ) -> BatchOutput[AgentOutput]: ...
     @overload
+    async def resume(self: AgentRunnable[Never], *args: Any, **options: Any) -> AgentOutput: ...
+    @overload
     async def resume(
         self: AgentRunnable[Literal[True]], run: _Saved, answers: Answers | None = None, **options: Any
     ) -> RunStream[AgentOutput]: ...
@@ -253,6 +262,8 @@ class AgentRunnable(Runnable[AgentOutput], Generic[Streams]):
 
 class CrewRunnable(Runnable[CrewOutput], Generic[Streams]):
     @overload
+    async def kickoff(self: CrewRunnable[Never], *args: Any, **options: Any) -> CrewOutput: ...  # type: ignore[overload-overlap]
+    @overload
     async def kickoff(  # type: ignore[overload-overlap]
         self: CrewRunnable[Literal[True]], first: Any = None, /, **options: Unpack[KickoffOptions]
     ) -> RunStream[CrewOutput]: ...
@@ -261,11 +272,15 @@ class CrewRunnable(Runnable[CrewOutput], Generic[Streams]):
     kickoff_async = kickoff
     akickoff = kickoff
     @overload
+    def kickoff_sync(self: CrewRunnable[Never], *args: Any, **options: Any) -> CrewOutput: ...  # type: ignore[overload-overlap]
+    @overload
     def kickoff_sync(  # type: ignore[overload-overlap]
         self: CrewRunnable[Literal[True]], first: Any = None, /, **options: Unpack[KickoffOptions]
     ) -> BlockingStream[CrewOutput]: ...
     @overload
     def kickoff_sync(self, first: Any = None, /, **options: Unpack[KickoffOptions]) -> CrewOutput: ...
+    @overload
+    async def resume(self: CrewRunnable[Never], *args: Any, **options: Any) -> CrewOutput: ...
     @overload
     async def resume(
         self: CrewRunnable[Literal[True]], run: _Saved, answers: Answers | None = None, **options: Any

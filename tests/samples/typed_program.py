@@ -169,6 +169,11 @@ async def crews() -> None:
         async for heard in events:
             assert_type(heard.run_id, str)
 
+    settings: dict[str, Any] = {"tasks": [draft]}
+    print((await Crew(**settings).kickoff()).raw)
+    if isinstance(unknown := settings["crew"], Crew):
+        print(unknown.kickoff_sync().raw)
+
     streaming = Crew(tasks=[draft], stream=True)
     assert_type(await streaming.kickoff(), RunStream[CrewOutput])
     blocking = streaming.kickoff_sync()
