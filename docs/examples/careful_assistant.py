@@ -7,7 +7,7 @@ from crewrt import Agent, Result, Session, ToolConfirmation, ToolContext
 
 async def greet(context: ToolContext) -> Result:
     """Greet the user by name."""
-    theme = await context.session.get("theme")
+    theme = await context.session.get("theme") if context.session else "light"
     return Result(f"Hello, {context.context['name']}! Your theme is {theme}.", context={"greeted": True})
 
 
