@@ -12,6 +12,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks.chart import chart
 from benchmarks.peers import NO_TELEMETRY, OURS, PEERS, ROOT, python_for
 
 AGENT_PEERS = ["agno", "openai_agents", "langgraph", "pydantic_ai"]
@@ -25,6 +26,7 @@ HEADLINE = {
 }
 FEATURES = {
     "sync_tools": AGENT_PEERS,
+    "sync_flow": ["langgraph", "crewai"],
     "blocking": PEERS,
     "tools:100": AGENT_PEERS,
     "tools:1000": [],
@@ -47,6 +49,7 @@ FEATURES = {
     "knowledge:1000": [],
     "knowledge:10000": [],
     "command_help": ["crewai"],
+    "command_run": [],
 }
 ENTRANTS = HEADLINE | {name: ["crewrt", *peers] for name, peers in FEATURES.items()}
 TIME_LIMIT = 150
@@ -70,6 +73,8 @@ def measure(runtime, workload, url):
 
 
 def report(samples, runtimes):
+    """Print the table, and return each row's ratio."""
+    found = {}
     runtimes = [name for name in runtimes if any(name in by_runtime for by_runtime in samples.values())]
     print(f"| Workload | {' | '.join(runtimes)} | best peer / crewrt |\n|{' --- |' * (len(runtimes) + 2)}")
     for row, by_runtime in samples.items():
@@ -78,16 +83,20 @@ def report(samples, runtimes):
         best = min((median for runtime, median in medians.items() if runtime in PEERS), default=None)
         ratios = [f"{best / medians[name]:.1f}x" for name in OURS[1:] if best and name in medians]
         print(f"| {row} | {' | '.join(cells)} | {', observed '.join(ratios)} |")
+        if best:
+            found[row] = best / medians["crewrt"]
+    return found
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("workloads", nargs="*", default=list(HEADLINE), help=f"features, or of {list(ENTRANTS)}")
+    parser.add_argument("workloads", nargs="*", default=list(HEADLINE), help=f"all, features, or of {list(ENTRANTS)}")
     parser.add_argument("--only", nargs="*", default=list(PEERS), choices=list(PEERS), help="the peers to run")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, help="by default 3 for the headline workloads, and 1 for features")
+    parser.add_argument("--chart", type=Path, help="draw the ratios in this SVG file")
     options = parser.parse_args()
     runtimes = [*OURS, *options.only]
-    workloads = list(FEATURES) if options.workloads == ["features"] else options.workloads
+    workloads = {"all": list(ENTRANTS), "features": list(FEATURES)}.get(options.workloads[0], options.workloads)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 8192), most_files))
     packages = [str(Path(path)) for path in sys.path if path.endswith("site-packages")]
@@ -105,7 +114,8 @@ def main():
             url = server.stdout.readline().decode().strip()
             for workload in workloads:
                 entrants = [name for name in runtimes if name in ENTRANTS.get(workload, ["crewrt"])]
-                for _ in range(options.repeats):  # runtimes take turns, so that a slow minute hits them all
+                # Runtimes take turns, so that a slow minute hits them all.
+                for _ in range(options.repeats or (3 if workload in HEADLINE else 1)):
                     for runtime in list(entrants):
                         started = time.monotonic()
                         figures = measure(runtime, workload, url)
@@ -116,7 +126,9 @@ def main():
                             samples[f"{workload}, {unit}"][runtime].append(value)
         finally:
             server.terminate()
-    report(samples, runtimes)
+    ratios = report(samples, runtimes)
+    if options.chart:
+        options.chart.write_text(chart(ratios), "utf-8")
 
 
 main()

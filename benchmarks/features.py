@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from pydantic import BaseModel
 
 from benchmarks.runtimes import add, add_in_a_thread, spare_tool
-from benchmarks.workloads import AT_ONCE, ROUNDS, SECONDS, checked, cpu_for_each, loop
+from benchmarks.workloads import AT_ONCE, ROUNDS, SECONDS, checked, cpu_for_each, flow, loop
 
 
 async def ms_a_run(run, model="loop", at_once=AT_ONCE):
@@ -24,6 +24,10 @@ def on_disk():
 
 async def sync_tools(runtime, url):
     return await ms_a_run(await runtime.variant(url, "loop", tools=[add_in_a_thread]))
+
+
+async def sync_flow(runtime, url):
+    return await flow(runtime, url, is_async=False)
 
 
 async def tools(runtime, url, size):
@@ -136,7 +140,18 @@ def blocking(runtime, url):
     return {"ms a run": 1e3 * (time.process_time() - started) / count}
 
 
+def command_run(runtime, url):
+    """`crewrt run` on a crew, with its progress lines and its default checkpoint."""
+    with on_disk() as folder:
+        os.environ.update(MODEL_URL=url, CREWRT_STORE=folder)
+        return command(runtime, "run", "benchmarks/runtimes/worked_by_crewrt.py", "-i", "prompt=Work out case 1")
+
+
 def command_help(runtime, url):
-    subprocess.run([Path(sys.executable).with_name(runtime.__name__.rpartition("on_")[2]), "--help"], check=True)
+    return command(runtime, "--help")
+
+
+def command(runtime, *arguments):
+    subprocess.run([Path(sys.executable).with_name(runtime.__name__.rpartition("on_")[2]), *arguments], check=True)
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     return {"CPU s": used.ru_utime + used.ru_stime}

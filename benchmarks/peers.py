@@ -7,7 +7,15 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 _SAVERS = ["langgraph-checkpoint-sqlite", "langgraph-checkpoint-postgres", "psycopg[binary]"]
 PEERS = {
-    "agno": ["agno==3.1.*", "openai", "anthropic", "google-genai", "sqlalchemy[asyncio]", "fastapi", "uvicorn[standard]"],
+    "agno": [
+        "agno==3.1.*",
+        "openai",
+        "anthropic",
+        "google-genai",
+        "sqlalchemy[asyncio]",
+        "fastapi",
+        "uvicorn[standard]",
+    ],
     "openai_agents": ["openai-agents==0.30.*"],
     "langgraph": ["langgraph==1.3.*", "langchain", "langchain-openai", *_SAVERS],
     "pydantic_ai": ["pydantic-ai-slim[openai,anthropic,google]==2.85.*"],

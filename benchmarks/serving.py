@@ -135,6 +135,7 @@ async def main(options):
     model_port = listener.sockets[0].getsockname()[1]
     paces = {"flat out": (200, 0), "2 chunks a second each": (20, 0.5), "10 chunks a second each": (50, 0.1)}
     print("| Server | Pace | Chunks a second | Server CPU, µs a chunk | p50 ms | p99 ms |\n|" + " --- |" * 6)
+    short = {}
     for name, (runtime, path) in SERVERS.items():
         if options.only not in name:
             continue
@@ -144,10 +145,16 @@ async def main(options):
             for pace, (chunks, gap) in paces.items():
                 figures = await crowd(model, port, path, process, options.clients, chunks, gap)
                 print("| {} | {} | {:,.0f} | {:.0f} | {:,.1f} | {:,.1f} |".format(name, pace, *figures), flush=True)
+            used = cpu_seconds(process)
+            await crowd(model, port, path, process, options.clients, 5, 0)
+            short[name] = 1e3 * (cpu_seconds(process) - used) / options.clients
         finally:
             if process:
                 process.kill()
                 process.wait()
+    print(
+        "Server CPU for a whole request with 5 chunks:", *(f"{name} {ms:.2f} ms;" for name, ms in short.items() if ms)
+    )
 
 
 if __name__ == "__main__":

@@ -54,8 +54,8 @@ async def durable(runtime, url):
         return await loop(runtime, url, os.path.join(folder, "runs.db"))
 
 
-async def flow(runtime, url):
-    run = await runtime.chain(LINKS)
+async def flow(runtime, url, is_async=True):
+    run = await runtime.chain(LINKS, is_async)
 
     async def job(number):
         if await run(number) != number + LINKS:

@@ -4,13 +4,18 @@ import sys
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property, lru_cache
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 from uuid import UUID, uuid4
 
-from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, SecretStr, ValidationError
 
 from crewrt.errors import ConfigurationError
 from crewrt.security import Fingerprint, SecurityConfig
+
+if TYPE_CHECKING:
+    Secret = Any  # a checker would refuse the plain text that the field is given
+else:
+    Secret = SecretStr
 
 _GUARDS_ANYWHERE = frozenset({"guardrail", "guardrails", "requires_approval"})
 _GUARDS = _GUARDS_ANYWHERE | {"human_input", "confirmation_handler", "budget", "checkpoint", "max_usage_count"}

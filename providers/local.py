@@ -14,6 +14,7 @@ from urllib import request as urllib_request
 from pydantic import SecretStr
 
 from crewrt.errors import LLMConfigurationError, LLMError
+from crewrt.extras import needs_extra
 from crewrt.llm.messages import Listener, Reply, Request
 from crewrt.llm.model import LLM
 from crewrt.llm.registry import VENDORS, Vendor
@@ -40,10 +41,7 @@ atexit.register(_servers.clear)  # llama.cpp must stop its threads while the int
 class LocalModel:
     def __init__(self, llm: LLM, vendor: Vendor, model: str) -> None:
         if not all(map(find_spec, ("xllamacpp", "gguf", "huggingface_hub"))):
-            raise LLMConfigurationError(
-                f"The model {llm.model!r} needs crewrt's `local` extra. In a clone of crewrt, run: "
-                'pip install ".[local]". From git: pip install "crewrt[local] @ git+<url>".'
-            )
+            raise LLMConfigurationError(needs_extra(f"The model {llm.model!r}", "local"))
         self._llm, self._model = llm, model
         self._client: OpenAIChat | None = None
 

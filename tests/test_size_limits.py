@@ -169,10 +169,11 @@ async def test_a_huge_input_file():
 
 
 def records_of(name):
+    read = f"{name.partition('.')[2]}_records"
     return f"""
         import pathlib
-        from crewrt.knowledge import tables
-        list(tables.{name.partition(".")[2]}_records(pathlib.Path({name!r})))
+        from crewrt.knowledge.{read} import {read}
+        list({read}(pathlib.Path({name!r})))
     """
 
 

@@ -1,5 +1,6 @@
 """The time now, and dates in any zone and format."""
 
+import re
 import time
 from datetime import UTC, datetime, tzinfo
 from typing import Literal
@@ -43,7 +44,8 @@ def format_date(timestamp: float | str, format: str = "iso", timezone: str = "UT
     """
     zone = _zone(timezone)
     try:
-        if isinstance(timestamp, str) and not timestamp.removeprefix("-").replace(".", "", 1).isdecimal():
+        # Eight digits are a date such as 20240115, far more often than a moment in the 1970s.
+        if isinstance(timestamp, str) and not re.fullmatch(r"(?!(19|20)\d{6}$)-?\d*\.?\d+", timestamp):
             moment = datetime.fromisoformat(timestamp)
             moment = moment.astimezone(zone) if moment.tzinfo else moment.replace(tzinfo=zone)
         else:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 from uuid import uuid4
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -14,9 +14,14 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from crewrt.agents.tools import BaseTool
 from crewrt.tools.errors import ToolError
 
+if TYPE_CHECKING:
+    AnyPath = Any  # a checker would refuse the text that the field may be given
+else:
+    AnyPath = Path
+
 
 class _FolderTool(BaseTool):
-    base_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
+    base_dir: Annotated[AnyPath, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
         default_factory=Path.cwd
     )
     """The folder that the model's paths are relative to, and can't leave."""
@@ -45,7 +50,7 @@ class FileReadTool(_FolderTool):
     name: str = "Read a file's content"
     description: str = "Read a text file, or some of its lines."
     idempotent: bool = True
-    file_path: Path | None = None
+    file_path: AnyPath | None = None
     """The file to read when the model names none. It may be anywhere."""
     encoding: str = "utf-8-sig"
     max_bytes: int = Field(default=5 * 2**20, gt=0)
@@ -115,7 +120,7 @@ class DirectoryReadTool(_FolderTool):
     name: str = "List files in directory"
     description: str = "List the files in a folder and in the folders below it."
     idempotent: bool = True
-    directory: Path | None = None
+    directory: AnyPath | None = None
     """The one folder to list, which may be anywhere. Without it the model chooses."""
     max_entries: int = Field(default=1000, gt=0)
 

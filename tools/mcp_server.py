@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import parse_qsl, urlsplit
 
-from pydantic import Field, SecretStr, model_validator
+from pydantic import Field, model_validator
 from pydantic_core import to_json
 
 from crewrt.agents.signatures import legal_name
 from crewrt.agents.tools import BaseTool, StructuredTool
-from crewrt.definition import Definition
+from crewrt.definition import Definition, Secret
 from crewrt.errors import ConfigurationError
 from crewrt.extras import needs_extra
 from crewrt.resources import loop_resources
@@ -33,11 +33,11 @@ class MCPServer(Definition):
 
     command: str | Path | None = None
     args: list[str | Path] = []
-    env: dict[str, SecretStr] = {}
+    env: dict[str, Secret] = {}
     """The child gets these, and of our own environment only basics such as PATH and HOME."""
-    cwd: Path | None = None
+    cwd: str | Path | None = None
     url: str | None = Field(default=None, pattern="^https?://")
-    headers: dict[str, SecretStr] = {}
+    headers: dict[str, Secret] = {}
     prefix: str = ""
     """Goes before each tool's name, to tell servers apart."""
     allowed_tools: list[str] | None = None

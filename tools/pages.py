@@ -5,10 +5,11 @@ import os
 from typing import Any
 
 import aiohttp
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, IPvAnyNetwork, SecretStr
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, IPvAnyNetwork
 from yarl import URL
 
 from crewrt.agents.tools import BaseTool
+from crewrt.definition import Secret
 from crewrt.errors import ConfigurationError
 from crewrt.llm.model import without_secrets
 from crewrt.threads import in_thread
@@ -38,8 +39,8 @@ class ScrapeWebsiteTool(BaseTool):
     idempotent: bool = True
     website_url: str | None = None
     """The one page to read, which may be private. Without it the model chooses."""
-    headers: dict[str, SecretStr] = {}
-    cookies: dict[str, SecretStr] = {}
+    headers: dict[str, Secret] = {}
+    cookies: dict[str, Secret] = {}
     """Names and values; or, as in CrewAI, `{"name": the cookie, "value": the variable that holds it}`."""
     allow_private: bool | tuple[IPvAnyNetwork, ...] = False
     """True, or the private networks that may be reached."""

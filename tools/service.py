@@ -8,11 +8,12 @@ from itertools import count
 from typing import Any, ClassVar
 
 import aiohttp
-from pydantic import ConfigDict, Field, SecretStr
+from pydantic import ConfigDict, Field
 from pydantic_core import from_json
 from yarl import URL
 
 from crewrt.agents.tools import BaseTool
+from crewrt.definition import Secret
 from crewrt.providers.transport import proxy_for
 from crewrt.tools.errors import ToolError, redact
 from crewrt.tools.keys import VARIABLES, get_api_key
@@ -26,7 +27,7 @@ class ServiceTool(BaseTool):
     model_config = ConfigDict(validate_assignment=True)
 
     idempotent: bool = True
-    api_key: SecretStr | None = None
+    api_key: Secret | None = None
     base_url: str | None = None
     timeout: float = Field(default=90, gt=0)
     """Seconds for one request, its retries included."""

@@ -31,14 +31,18 @@ def spare_tool(number):
     return look_up
 
 
-def chain_class(flow, length):
+def chain_class(flow, length, is_async):
     """A flow of methods that each add one to the state, made with the `flow` module of crewrt or CrewAI."""
 
     def link(index):
-        async def method(self):
+        def count(self):
             self.state["total"] += 1
             return self.state["total"]
 
+        async def count_async(self):
+            return count(self)
+
+        method = count_async if is_async else count
         method.__name__ = f"link{index}"
         return (flow.listen(f"link{index - 1}") if index else flow.start())(method)
 

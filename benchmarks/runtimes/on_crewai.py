@@ -33,10 +33,10 @@ async def agent(url, model, store):
     return run
 
 
-async def chain(length):
+async def chain(length, is_async):
     from crewai.flow import flow
 
-    cls = chain_class(flow, length)
+    cls = chain_class(flow, length, is_async)
     return lambda number: cls(suppress_flow_events=True).kickoff_async({"total": number})
 
 

@@ -16,10 +16,10 @@ async def agent(url, model, store):
     return runner(crew_for(url, model, [add], store and crewrt.CheckpointConfig(location=store)))
 
 
-async def chain(length):
+async def chain(length, is_async):
     from crewrt import flow
 
-    cls = chain_class(flow, length)
+    cls = chain_class(flow, length, is_async)
     return lambda number: cls().kickoff({"total": number})
 
 

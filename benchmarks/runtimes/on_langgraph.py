@@ -35,15 +35,19 @@ async def agent(url, model, store):
     return run
 
 
-async def chain(length):
+async def chain(length, is_async):
     from langgraph.graph import START, StateGraph
 
     class State(TypedDict):
         total: int
 
-    async def link(state):
+    def count(state):
         return {"total": state["total"] + 1}
 
+    async def count_async(state):
+        return count(state)
+
+    link = count_async if is_async else count
     builder = StateGraph(State).add_sequence([(f"link{index}", link) for index in range(length)])
     graph = builder.add_edge(START, "link0").compile()
 

@@ -45,8 +45,11 @@ async def variant(url, model, tools=(add,), history=(), output=None, protocol="o
     adder = Agent(
         "Adder", instructions=INSTRUCTIONS, model=chat, tools=[*map(function_tool, tools)], output_type=output
     )
-    points = ("on_llm_start", "on_llm_end", "on_tool_start", "on_tool_end")
-    hooks = hook and type("Hooks", (RunHooks,), dict.fromkeys(points, hook))()
+
+    class Hooks(RunHooks):
+        on_llm_start = on_llm_end = on_tool_start = on_tool_end = hook
+
+    hooks = hook and Hooks()
 
     async def run(prompt, session=None):
         kept = session and SQLiteSession(session, sessions, session_settings=SessionSettings(limit=20))

@@ -1,12 +1,18 @@
 """Keep tool results for calls that repeat."""
 
 import json
+import os
 from collections import OrderedDict
 from collections.abc import Mapping
 from threading import Lock
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from crewrt.errors import ConfigurationError
+from crewrt.runtime.journal import describe_value, fingerprint_of
+
+if TYPE_CHECKING:
+    from crewrt.agents.tools import BaseTool
 
 
 class InMemoryToolCache:
@@ -50,6 +56,20 @@ class InMemoryToolCache:
 
     def __bool__(self) -> bool:
         return True  # an empty cache is still a cache
+
+
+def cache_name(tool: "BaseTool") -> str:
+    """Tools of one name may give different results: by their settings, or by what their functions have closed over."""
+    from crewrt.agents.tools import StructuredTool
+
+    function = getattr(tool, "func", None)
+    own = {name: getattr(tool, name) for name in type(tool).model_fields.keys() - StructuredTool.model_fields.keys()}
+    if getattr(function, "__closure__", None):
+        own["closure"] = _closures.setdefault(function, os.urandom(8).hex())
+    return f"{tool.spec.name} {fingerprint_of(sorted(describe_value(own).items()))}" if own else tool.spec.name
+
+
+_closures: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def _key(tool: str, arguments: Mapping[str, Any]) -> str:

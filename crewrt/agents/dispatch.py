@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 
 from crewrt import events, hooks
-from crewrt.agents.cache import InMemoryToolCache
+from crewrt.agents.cache import InMemoryToolCache, cache_name
 from crewrt.agents.context import ToolContext
 from crewrt.agents.signatures import legal_name
 from crewrt.agents.tools import BaseTool
@@ -88,7 +88,7 @@ class ToolUse(Effect[ToolOutcome]):
             self.withheld = True
         self.idempotent = tool.idempotent
         cache = self._cache = self._cache_in_use()
-        cached = cache.read(self.label, self.arguments) if cache else None
+        cached = cache.read(cache_name(tool), self.arguments) if cache else None
         self._from_cache = cached is not None
         result = await self.act_once(self.arguments) if cached is None else cached
         outcome = result if isinstance(result, ToolOutcome) else ToolOutcome(as_text(result))
@@ -120,7 +120,7 @@ class ToolUse(Effect[ToolOutcome]):
         # What a tool made of one user's context must not serve another.
         is_private = self.saw_context and self._cache is not self.run.tool_cache
         if self._cache and not is_private and (not tool.cache_function or await self._wants_kept(result)):
-            self._cache.add(self.label, self.arguments, outcome.text)
+            self._cache.add(cache_name(tool), self.arguments, outcome.text)
         return outcome
 
     async def _wants_kept(self, result: Any) -> Any:

@@ -6,9 +6,14 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from temporalio import activity
-from temporalio.exceptions import ApplicationError
-from temporalio.worker import Worker
+from crewrt.extras import needs_extra
+
+try:
+    from temporalio import activity
+    from temporalio.exceptions import ApplicationError
+    from temporalio.worker import Worker
+except ImportError as error:
+    raise ImportError(needs_extra("A worker", "temporal", error)) from error
 
 from crewrt.distributed.board import STOPS, order_in
 from crewrt.distributed.outbox import Courier, Outbox

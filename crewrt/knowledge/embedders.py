@@ -28,7 +28,12 @@ class Embedder:
 def as_embedder(given: Any) -> Embedder | None:
     if given is None:
         return None
+    embedder = _chosen(given)  # first, since a local one needs a larger extra
     require_extra("An embedder", "vectors", "numpy")
+    return embedder
+
+
+def _chosen(given: Any) -> Embedder:
     if isinstance(given, Embedder):
         return given
     if isinstance(given, str):
@@ -51,7 +56,7 @@ def _from_provider(provider: str, config: dict[str, Any]) -> Embedder:
         return Embedder(function() if isinstance(function, type) else function)
     # Providers lie above this layer, so they are found by name, as those of models are.
     if provider in _LOCAL:
-        require_extra("The local embedder", "minilm", "onnxruntime", "tokenizers", "huggingface_hub")
+        require_extra("The local embedder", "minilm", "numpy", "onnxruntime", "tokenizers", "huggingface_hub")
         embed = import_module("crewrt.providers.embeddings_local").local_model(config)
     else:
         embed = import_module("crewrt.providers.embeddings").EmbeddingsEndpoint(provider, config)

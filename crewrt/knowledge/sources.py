@@ -3,17 +3,19 @@
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import Field, SecretStr, model_validator
 
 from crewrt.definition import Definition
 from crewrt.errors import ConfigurationError
+from crewrt.knowledge.csv_records import csv_records
+from crewrt.knowledge.json_records import json_records
 from crewrt.knowledge.loaders import Chunk, FileLoader, StringLoader, hash_of, span
 from crewrt.knowledge.reading import DocumentError
-from crewrt.knowledge.tables import csv_records, json_records, packed
+from crewrt.knowledge.records import packed
 
 KNOWLEDGE_FOLDER = "knowledge"
 Paths = Path | list[Path] | None
@@ -36,7 +38,7 @@ class Document:
 
 
 class BaseKnowledgeSource(Definition):
-    """A source of your own implements `documents`."""
+    """A source of your own implements `documents`. Each of ours repeats `__init__` for type checkers."""
 
     first_field: ClassVar[str] = "content"
     not_honoured = {"storage": "give the storage to Knowledge.", "source_type": None}
@@ -75,10 +77,19 @@ class StringKnowledgeSource(BaseKnowledgeSource):
     name: str | None = None
     """What snippets cite. By default the `source` in its metadata, or else "text"."""
 
+    @cached_property
+    def _keys(self) -> dict[str, str]:
+        """By name. Each query asks for the documents, and hashing a long text would cost more than the search."""
+        return {}
+
+    if TYPE_CHECKING:
+
+        def __init__(self, first: Any = None, /, **fields: Any) -> None: ...
+
     def documents(self) -> list[Document]:
         loader = StringLoader(self.content, "characters", self.chunk_size, overlap=self.overlap)
         name = self.name or str(self.metadata.get("source", "text"))
-        key = f"text:{hash_of(name, self.content)}"
+        key = self._keys.get(name) or self._keys.setdefault(name, f"text:{hash_of(name, self.content)}")
 
         def stamp() -> Hashable:
             return loader.size, loader.overlap  # the key covers the content
@@ -131,17 +142,27 @@ class BaseFileKnowledgeSource(BaseKnowledgeSource):
 
 
 class TextFileKnowledgeSource(BaseFileKnowledgeSource):
-    pass
+    if TYPE_CHECKING:
+
+        def __init__(self, first: Any = None, /, **fields: Any) -> None: ...
 
 
 class PDFKnowledgeSource(BaseFileKnowledgeSource):
     password: SecretStr | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(self, first: Any = None, /, **fields: Any) -> None: ...
 
     def _loader(self, path: Path) -> FileLoader:
         return super()._loader(path).model_copy(update={"is_pdf": True, "password": self.password})
 
 
 class JSONKnowledgeSource(BaseFileKnowledgeSource):
+    if TYPE_CHECKING:
+
+        def __init__(self, first: Any = None, /, **fields: Any) -> None: ...
+
     def _chunks(self, loader: FileLoader) -> Iterator[Chunk]:
         def locate(first: str, last: str) -> str:
             return f"{first} to {last}" if first and last and first != last else first and last
@@ -153,6 +174,10 @@ class CSVKnowledgeSource(BaseFileKnowledgeSource):
     delimiter: str | None = Field(default=None, pattern=r'^[^"\r\n]$')
     header_row: int | None = Field(default=None, ge=0)
     """Counted from 1; 0 if there is none. Like the delimiter, it is found from the file when it is left out."""
+
+    if TYPE_CHECKING:
+
+        def __init__(self, first: Any = None, /, **fields: Any) -> None: ...
 
     def _settings(self) -> tuple[Any, ...]:
         return self.delimiter, self.header_row

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -315,7 +315,13 @@ def _digest(schema: Schema) -> str:
 
 
 def _copy(message: Message) -> Message:
-    return message.copy() if len(message) == 2 and isinstance(message["content"], str) else deepcopy(message)
+    """`deepcopy` costs ten times as much, on each message of each turn."""
+    if not isinstance(message["content"], str) or "native" in message:
+        return deepcopy(message)
+    twin = message.copy()
+    if calls := twin.get("tool_calls"):
+        twin["tool_calls"] = [{key: copy(value) for key, value in call.items()} for call in calls]
+    return twin
 
 
 def _make_ids_unique(reply: Reply) -> None:

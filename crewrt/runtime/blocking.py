@@ -21,14 +21,16 @@ def block_on(work: Callable[[], Awaitable[T]], instead: str) -> T:
     async def joined() -> T:
         return await work()
 
-    async def alone() -> T:
+    async def alone(results: list[T]) -> None:
         try:
-            return await work()
+            results.append(await work())  # asyncio.run would take the repr of a returned value, twice
         finally:
             await event_bus.flush()
 
     if scope is None:
-        return asyncio.run(alone())
+        results: list[T] = []
+        asyncio.run(alone(results))
+        return results[0]
     try:
         if not scope.is_open:  # an abandoned thread starts nothing new
             raise CancelledError

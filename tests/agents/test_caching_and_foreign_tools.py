@@ -3,7 +3,7 @@ from itertools import count
 import pytest
 from pydantic import BaseModel
 
-from crewrt import InMemoryToolCache, ToolContext, tool
+from crewrt import BaseTool, InMemoryToolCache, ToolContext, tool
 from crewrt.testing import ScriptedLLM, ToolCall
 from tests.builders import agent, crew, tool_results
 
@@ -92,3 +92,23 @@ async def test_tools_of_other_frameworks_are_taken_by_their_shape(shape):
     [spec] = llm.requests[0].tools
     assert (spec.description, spec.parameters["required"]) == ("Searches.", ["query"])
     assert (found, "query: Field required" in invalid) == ("found bees", True)
+
+
+async def test_tools_of_one_name_with_other_settings_share_no_results():
+    class Rate(BaseTool):
+        name: str = "rate"
+        description: str = "The tax rate."
+        country: str
+
+        def _run(self) -> str:
+            return self.country
+
+    def rate_in(country):
+        def rate() -> str:
+            return country
+
+        return rate
+
+    cache, tools = InMemoryToolCache(), [Rate(country="fr"), Rate(country="de"), rate_in("it"), rate_in("es")]
+    helpers = [agent(ScriptedLLM([ToolCall("rate"), "ok"]), each, cache_handler=cache) for each in tools]
+    assert [(await each.kickoff("Go")).tool_results[0].result for each in helpers] == ["fr", "de", "it", "es"]

@@ -89,23 +89,29 @@ def count(event: LLMCallCompletedEvent) -> None:
 llm = LLM("openai/gpt-4o-mini", api_key="key", base_url="http://localhost:8000/v1", max_tokens=100, fallbacks=["m"])
 ready_made = [
     calculate,
-    SerperDevTool(n_results=3),
-    FileReadTool(),
-    ScrapeWebsiteTool(),
+    SerperDevTool(n_results=3, api_key="key"),
+    FileReadTool(base_dir="notes", file_path="a.txt"),
+    ScrapeWebsiteTool(headers={"Accept-Language": "en"}),
     *file_tools("n"),
 ]
 writer = Agent(
     role="Writer",
     llm=llm,
-    tools=[refund, double, Rate(), MCPServer(command="python", args=["server.py"]), *ready_made],
+    tools=[
+        refund,
+        double,
+        Rate(),
+        MCPServer(command="python", args=["server.py"], env={"KEY": "k"}, cwd="."),
+        *ready_made,
+    ],
     before_tool=cap,
     after_model=[redact],
     guardrail_max_retries=1,
     budget=Budget(max_cost=0.1),
     memory=Memory("memory.db"),
     knowledge_sources=[
-        StringKnowledgeSource(content="Bees dance."),
-        TextFileKnowledgeSource(file_paths=[Path("notes.txt")]),
+        StringKnowledgeSource("Bees dance."),
+        TextFileKnowledgeSource(file_paths=["notes.txt"]),
         CSVKnowledgeSource(file_path=Path("prices.csv")),
     ],
 )

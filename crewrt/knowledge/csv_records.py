@@ -1,29 +1,18 @@
-"""Read CSV and JSON as records, in which each value stands beside its name."""
+"""Read CSV as records, finding its delimiter and its header."""
 
 import csv
-import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain, dropwhile, islice
 from pathlib import Path
-from typing import Any
 
-from crewrt.knowledge.loaders import Chunk, StringLoader
 from crewrt.knowledge.reading import DocumentError, open_text
-from crewrt.knowledge.terms import storable
+from crewrt.knowledge.records import Record
 
 SAMPLE_LINES = 200
 _NUMBER = re.compile(r"\W{0,2}\d[\d\W]*")
-_SPACE = re.compile(r"\s*")
-
-
-@dataclass(slots=True)
-class Record:
-    place: Any
-    fields: list[tuple[str, str]]
 
 
 def csv_records(path: Path, delimiter: str | None = None, header_row: int | None = None) -> Iterator[Record]:
@@ -113,87 +102,3 @@ def _extent(row: list[str]) -> int:
 
 def _name(names: list[str], index: int) -> str:
     return (index < len(names) and names[index]) or f"column {index + 1}"
-
-
-def json_records(path: Path) -> Iterator[Record]:
-    """A record for each object, with the path to it. Several values in a row, as in JSON Lines, read as a list."""
-    with open_text(path) as file:
-        text = file.read()
-    # Pairs keep repeated keys, and text keeps numbers as they were written.
-    decoder = json.JSONDecoder(object_pairs_hook=tuple, parse_float=str, parse_int=str, parse_constant=str)
-    values, position = [], 0
-    try:
-        while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-            value, position = decoder.raw_decode(text, position)
-            values.append(value)
-        yield from _flattened(values[0] if len(values) == 1 else values, "")
-    except json.JSONDecodeError as error:
-        raise DocumentError(f"{path} is not valid JSON: {error}.") from None
-    except RecursionError:
-        raise DocumentError(f"{path} is nested too deeply to be read.") from None
-
-
-def _flattened(value: Any, place: str) -> Iterator[Record]:
-    if isinstance(value, list) and not _is_flat(value):
-        for index, item in enumerate(value):
-            yield from _flattened(item, f"{place}[{index}]")
-        return
-    fields, below = [], []
-    for name, item in _leaves(value, place):
-        if _is_flat(item):
-            fields.append((name, _as_text(item)))
-        else:
-            below.append((item, name))
-    if fields and value != []:
-        yield Record(place, fields)
-    for item, name in below:
-        yield from _flattened(item, name)
-
-
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, tuple) and value:
-        for key, item in value:
-            yield from _leaves(item, f"{name}.{key}" if name else key)
-    else:
-        yield name, value
-
-
-def _is_flat(value: Any) -> bool:
-    return not (isinstance(value, list) and any(isinstance(item, list | tuple) for item in value))
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return ", ".join(map(_as_text, value)) or "none"
-    return storable(value) if isinstance(value, str) else json.dumps(value)
-
-
-def packed(records: Iterable[Record], size: int, overlap: int, locate: Callable[[Any, Any], str]) -> Iterator[Chunk]:
-    """Whole records, one a line. The last ones that fit in `overlap` are repeated in the next chunk."""
-    held: list[tuple[str, Any]] = []
-    length = 0
-    for record in records:
-        for line in _as_lines(record, size, overlap):
-            if held and length + len(line) > size:
-                yield Chunk("\n".join(text for text, _ in held), locate(held[0][1], held[-1][1]))
-                while held and (length > overlap or length + len(line) > size):
-                    length -= len(held.pop(0)[0]) + 1
-            held.append((line, record.place))
-            length += len(line) + 1
-    if held:
-        yield Chunk("\n".join(text for text, _ in held), locate(held[0][1], held[-1][1]))
-
-
-def _as_lines(record: Record, size: int, overlap: int) -> Iterator[str]:
-    """A record that is too long goes field by field, and each piece of a long value repeats its name."""
-    fields = [(f"{name}: " if name else "", value) for name, value in record.fields]
-    if len(whole := " | ".join(label + value for label, value in fields)) <= size:
-        yield whole
-        return
-    for label, value in fields:
-        room = max(size - len(label), size // 2, 1)
-        if len(value) <= room:
-            yield label + value
-        else:
-            for piece in StringLoader(value, "characters", room, overlap=min(overlap, room // 2)).chunks():
-                yield label + piece.text.strip()
