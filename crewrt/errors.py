@@ -123,6 +123,10 @@ class BudgetExceededError(FatalError):
     """The run has used up its budget."""
 
 
+class NestingLimitError(FatalError):
+    """Runs were started inside runs, too many levels deep."""
+
+
 class HookError(FatalError):
     """A hook raised an exception, so the call that it guards did not go through."""
 

@@ -1,6 +1,5 @@
 """Hooks inspect, change or refuse model and tool calls. They are awaited in order, and they fail closed."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from inspect import isfunction, unwrap
@@ -106,6 +105,7 @@ class HookPoint:
                 vars(hook)["declared_hooks"] = (*vars(hook).get("declared_hooks", ()), entry)
                 self._unclaimed += (entry,)
             else:
+                claim_hooks(getattr(hook, "__func__", None))
                 self._registered += (entry,)
             return hook
 
@@ -120,7 +120,7 @@ class HookPoint:
         """The global hooks that apply, then the agent's own."""
         own: Sequence[Hook] = getattr(agent, self.agent_field, ())
         if self._unclaimed:
-            self._warn_of_unclaimed()
+            self._refuse_unclaimed()
         if not (self._registered or own):
             return own
         roles = (role, agent.role, agent.name) if agent else ()
@@ -131,12 +131,11 @@ class HookPoint:
             if not isinstance(e, Registration) or (_admits(e.agents, roles) and _admits(e.tools, tool_names))
         ]
 
-    def _warn_of_unclaimed(self) -> None:
-        names, self._unclaimed = ", ".join(entry.hook.__qualname__ for entry in self._unclaimed), ()
-        warnings.warn(
-            f"@{self.name} is on {names}, which is in no project class, so it is never called. "
-            f"Put @CrewBase on the class, or register the method of an instance: {self.name}(instance.method).",
-            stacklevel=1,
+    def _refuse_unclaimed(self) -> None:
+        names = ", ".join(entry.hook.__qualname__ for entry in self._unclaimed)
+        raise HookError(
+            f"@{self.name} is on {names}, which is in no project class, so it would guard nothing. "
+            f"Put @CrewBase on the class, or register the method of an instance: {self.name}(instance.method)."
         )
 
     async def run(self, hooks: Sequence[Hook], context: HookContext) -> None:

@@ -5,6 +5,8 @@ from aiohttp import StreamReader
 from crewrt.errors import LLMError
 
 LARGEST_BODY = 64 * 2**20
+LARGEST_STREAM = 256 * 2**20
+"""A stream wraps each token in some 300 bytes."""
 LARGEST_ERROR = 2**20
 
 

@@ -20,6 +20,7 @@ from crewrt.llm.messages import Listener, Reply, Request, Schema, text_of
 from crewrt.llm.model import LLM, without_secrets
 from crewrt.llm.registry import Vendor
 from crewrt.llm.schemas import schema_of
+from crewrt.providers.bodies import LARGEST_STREAM, read_body, too_large
 from crewrt.providers.failures import ErrorInReply, provider_error
 from crewrt.providers.sse import EventReader, parse_json
 from crewrt.providers.transport import Endpoint, Exchange, TransportError
@@ -156,10 +157,10 @@ class HttpProvider(ABC):
         try:
             with await endpoint.post(to_json(body)) as response:
                 if response.status >= 300:
-                    raise ErrorInReply(_json_or_text(await response.content.read()))
+                    raise ErrorInReply(_json_or_text(await read_body(response.content, response.status, self._who)))
                 assembler = self.assembler(self.origin)
                 if listener is None:
-                    self._read_whole(await response.content.read(), assembler)
+                    self._read_whole(await read_body(response.content, response.status, self._who), assembler)
                 else:
                     await self._read_stream(response, assembler, listener)
             return assembler.reply()
@@ -200,15 +201,17 @@ class HttpProvider(ABC):
             while True:
                 data, had, last_read_at = await content.readany(), sent_text + sent_reasoning, read_at
                 read_at = time.monotonic()
+                if content.total_bytes > LARGEST_STREAM:
+                    raise too_large(self._who, LARGEST_STREAM)
                 try:
                     assembler.read_events(reader.feed(data) if data else reader.close())
                 finally:  # what came before an error is still delivered
                     if len(reasoning) > sent_reasoning:
                         fresh, sent_reasoning = reasoning[sent_reasoning:], len(reasoning)
-                        await listener("reasoning", fresh)
+                        await listener("reasoning", _only_text(fresh))
                     if len(text) > sent_text:
                         fresh, sent_text = text[sent_text:], len(text)
-                        await listener("text", fresh)
+                        await listener("text", _only_text(fresh))
                 if not data or reader.done or assembler.closed:
                     break
                 if sent_text + sent_reasoning - had > RACING * (read_at - last_read_at) and had > 20:
@@ -217,13 +220,14 @@ class HttpProvider(ABC):
             listener.usage = assembler.usage()
             raise
         if not reader.seen_data:
-            self._read_whole(reader.other, assembler)
+            self._read_whole(bytes(reader.other), assembler)
             return
         self._check_complete(reader, assembler)
         if not content.at_eof():  # the body's own end frees the connection for reuse, but is not worth a long wait
             with suppress(*TransportError):
                 async with asyncio.timeout(0.1):
-                    await content.read()
+                    while await content.readany():
+                        pass
 
     def _check_complete(self, reader: EventReader, assembler: Assembler) -> None:
         if not (reader.done or assembler.complete):
@@ -259,6 +263,11 @@ def _parse_url(base_url: str) -> URL:
     raise LLMConfigurationError(
         f"base_url must look like 'http://localhost:8000/v1', but it is {without_secrets(base_url)!r}."
     )
+
+
+def _only_text(pieces: list[str]) -> list[str]:
+    "".join(pieces)  # the fastest check: it raises TypeError if the server sent anything else
+    return pieces
 
 
 def _json_or_text(data: bytes) -> Any:

@@ -22,6 +22,8 @@ LONGEST_ID = 40
 
 _OPENAI_ID, _MISTRAL_ID = re.compile(f".{{1,{LONGEST_ID}}}"), re.compile(r"[A-Za-z0-9]{9}")
 _OPEN, _CLOSE = "<think>", "</think>"
+_LONGEST_LEAD = 1000
+"""How much white space may come before a think block."""
 _NOT_ENFORCED = frozenset({"default", "uniqueItems", "minLength", "maxLength", "format"})
 
 
@@ -38,10 +40,12 @@ class ChatAssembler(Assembler):
         super().__init__(origin)
         self._calls: list[_PartialCall] = []
         self._by_index: dict[Any, _PartialCall] = {}
+        self._by_id: dict[str, _PartialCall] = {}
         self._usage: Any = None
         self._finish: str | None = None
-        self._refusal = ""
+        self._refusal: list[str] = []
         self._echo: dict[str, Any] = {}
+        self._detail_pieces: dict[tuple[int, str], list[str]] = {}
         self._held: str | None = ""
         """The start of the content while it may be, or is, an inline think block; None once past that."""
         self._thinking = self._thought = False
@@ -91,7 +95,7 @@ class ChatAssembler(Assembler):
         if content := delta.get("content"):
             self._read_content(content)
         if refusal := delta.get("refusal"):
-            self._refusal += refusal
+            self._refusal.append(refusal)
         if extra := delta.get("extra_content"):
             self._echo["extra_content"] = extra
         for call in delta.get("tool_calls") or ():
@@ -128,7 +132,8 @@ class ChatAssembler(Assembler):
             self._thinking, self._thought = not closed, True
         if self._thought and not self._thinking:
             held = held.lstrip()
-        if self._thinking or not held or (not self._thought and _OPEN.startswith(held.lstrip())):
+        may_open = not self._thought and len(held) < _LONGEST_LEAD and _OPEN.startswith(held.lstrip())
+        if self._thinking or not held or may_open:
             self._held = held
         else:
             self._held = None
@@ -142,8 +147,10 @@ class ChatAssembler(Assembler):
             details.append(dict(detail))
             return
         for key, value in detail.items():
-            if value:
-                last[key] = (last.get(key) or "") + value if key in ("text", "summary") else value
+            if value and key in ("text", "summary"):
+                self._detail_pieces.setdefault((len(details) - 1, key), [last.get(key) or ""]).append(value)
+            elif value:
+                last[key] = value
 
     def _read_call(self, delta: dict[str, Any], *, whole: bool) -> None:
         function, index, call_id = delta.get("function") or {}, delta.get("index"), delta.get("id")
@@ -152,7 +159,7 @@ class ChatAssembler(Assembler):
             arguments = "" if arguments is None else to_json(arguments).decode()
         call = self._by_index.get(index)
         if call and call_id and call.id and call_id != call.id:
-            call = next((known for known in self._calls if known.id == call_id), None)
+            call = self._by_id.get(call_id)
         elif call and name and call.name and not (call_id and call.id) and _starts_another(call, name, arguments):
             call = None
         if call is None or whole:
@@ -160,6 +167,8 @@ class ChatAssembler(Assembler):
             self._calls.append(call)
         self._by_index[index] = call
         call.id, call.name = call.id or call_id or "", call.name or name or ""
+        if call_id:
+            self._by_id.setdefault(call.id, call)
         call.extra = delta.get("extra_content") or call.extra
         if arguments:
             call.arguments.append(arguments)
@@ -194,11 +203,13 @@ class ChatAssembler(Assembler):
             ToolCall.parse(call.name, "".join(call.arguments), call.id, cut_off=finish == "length") for call in partials
         ]
         reasoning, echo = "".join(self.reasoning), self._echo
+        for (index, key), pieces in self._detail_pieces.items():
+            echo["reasoning_details"][index][key] = "".join(pieces)
         if echo.pop("reasoning_content", False):
             echo["reasoning_content"] = reasoning
         if any(call.extra for call in partials):
             echo["calls"] = [call.extra for call in partials]
-        refusal = self._refusal or (FILTERED if finish == "content_filter" else "")
+        refusal = "".join(self._refusal) or (FILTERED if finish == "content_filter" else "")
         native = {"origin": self.origin, **echo} if echo else None
         return Reply("".join(self.text), calls, self.usage() or UsageMetrics(), finish, reasoning, refusal, native)
 
@@ -207,8 +218,10 @@ def _starts_another(call: _PartialCall, name: str, arguments: str) -> bool:
     """With no id to go by: another name, or the same one after arguments that are already whole."""
     if name != call.name:
         return True
+    if not arguments.lstrip().startswith("{"):
+        return False
     so_far = "".join(call.arguments)
-    return bool(so_far.strip() and arguments.lstrip().startswith("{")) and not ToolCall.parse(name, so_far, "-").problem
+    return bool(so_far.strip()) and not ToolCall.parse(name, so_far, "-").problem
 
 
 class OpenAIStyle(HttpProvider):

@@ -1,6 +1,7 @@
 """Server-sent events whose data is JSON."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from pydantic_core import from_json
@@ -19,7 +20,7 @@ class EventReader:
         self._buffer = bytearray()
         self.done = False
         self.seen_data = False
-        self.other = b""
+        self.other = bytearray()
         """All that came, while none of it was an event: a server may answer a stream request with a plain body."""
 
     def feed(self, data: bytes) -> list[Any]:
@@ -65,7 +66,8 @@ class EventReader:
             except ValueError:
                 pass
             else:
-                return events
+                if len(events) == len(payloads):
+                    return events
         return self._parse_one_by_one(lines)
 
     def _parse_one_by_one(self, lines: list[bytes]) -> list[Any]:
@@ -78,21 +80,33 @@ class EventReader:
             elif field == b"event":
                 name = value.strip()
             elif not line:
-                payload = b"\n".join(data).strip()
-                if payload == b"[DONE]":
-                    self.done = True
-                elif payload:
-                    events.append(_decode(payload, name))
+                for payload in _payloads(data):
+                    if payload == b"[DONE]":
+                        self.done = True
+                    elif payload:
+                        events.append(_decode(payload, name))
                 name, data = b"", []
         return events
+
+
+def _payloads(lines: list[bytes]) -> list[bytes]:
+    """An event's lines are one value, unless the first is whole: some servers leave out the blank line."""
+    if len(lines) > 1:
+        with suppress(ValueError):
+            parse_json(lines[0])
+            return [line.strip() for line in lines]
+    return [b"\n".join(lines).strip()]
 
 
 def parse_json(data: bytes) -> Any:
     try:
         return from_json(data)
     except ValueError:  # a token limit can cut a character in half, which only the standard parser lets pass
-        lenient = json.loads(data.decode(errors="replace"))
-        return from_json(json.dumps(lenient, ensure_ascii=False).encode(errors="replace"))
+        try:
+            lenient = json.loads(data.decode(errors="replace"))
+            return from_json(json.dumps(lenient, ensure_ascii=False).encode(errors="replace"))
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
 
 
 def _decode(payload: bytes, name: bytes) -> Any:

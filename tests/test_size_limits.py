@@ -5,9 +5,11 @@ from pathlib import Path
 from textwrap import dedent, indent
 
 import pytest
+from pypdf import PdfWriter
 
 from tests.builders import python
-from tests.model_server import Raw, sse
+from tests.documents.pdfs import write_pdf
+from tests.model_server import Raw, delta, sse
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces a cap on address space")
 
@@ -181,3 +183,145 @@ async def test_a_deep_json_document():
     Path("deep.json").write_text("[" * 10**6, "utf-8")
 
     assert "nested too deeply" in await capped(records_of("deep.json"))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_deep_reply(server, stream):
+    server.script(Raw(["data: " * stream + "[" * 10**6 + "\n\n"]))
+
+    assert (await capped(f"await model().complete('Hi', stream={stream})", server)).startswith("LLM")
+
+
+async def test_comments_before_the_first_event_take_linear_time():
+    code = """
+        from crewrt.providers.sse import EventReader
+        reader = EventReader()
+        for _ in range(300_000):
+            reader.feed(b":" * 100 + b"\\n\\n")
+    """
+
+    assert await capped(code) == ""
+
+
+@pytest.mark.parametrize(("status", "said"), [(200, "limit of 64 MB"), (500, "HTTP 500: xxx")])
+async def test_a_body_without_end(server, status, said):
+    server.script(endless(MEGABYTE, status=status))
+
+    assert said in await capped("await model().complete('Hi')", server)
+
+
+@pytest.mark.parametrize("piece", [delta(content=MEGABYTE), f": {MEGABYTE}\n\n"], ids=["text", "comments"])
+async def test_a_stream_without_end(server, piece):
+    server.script(endless(piece, "\n"))
+
+    assert "limit of 256 MB" in await capped("await model().complete('Hi', stream=True)", server)
+
+
+@pytest.mark.parametrize(
+    "each",
+    [
+        "{'content': ' ' * 50}",
+        "{'refusal': 'x' * 100}",
+        "{'reasoning_details': [{'text': 'x' * 100}]}",
+        "{'tool_calls': [{'index': 0, 'id': str(n), 'function': {'name': 'f'}}]}",
+        "{'tool_calls': [{'index': 0, 'function': {'name': 'f', 'arguments': 'x'}}]}",
+    ],
+)
+async def test_many_chat_deltas_take_linear_time(each):
+    code = f"""
+        from crewrt.providers.openai_chat import ChatAssembler
+        assembler = ChatAssembler("")
+        for n in range(150_000):
+            assembler.read_events([dict(choices=[dict(delta={each})])])
+        assembler.reply()
+    """
+
+    assert await capped(code) == ""
+
+
+@pytest.mark.parametrize(("count", "said"), [(1000, "1000\n"), (100_000, "over the limit of 1,000")])
+async def test_many_tool_calls_in_one_reply(count, said):
+    code = f"""
+        async def ping():
+            return "pong"
+        helper = agent(lambda messages: "ok" if messages[2:] else [ToolCall("ping") for _ in range({count})], ping)
+        print(len((await helper.kickoff("Go")).tool_results))
+    """
+
+    assert said in await capped(code)
+
+
+@pytest.mark.parametrize(
+    "again",
+    [
+        "async def again(): return await helper.kickoff('Go')",
+        "async def again(): return await helper.kickoff('Go', run_id=uuid.uuid4().hex)",
+        "def again(): return helper.kickoff_sync('Go')",
+    ],
+    ids=["inside", "apart", "sync"],
+)
+async def test_a_tool_that_starts_its_own_agent(again):
+    code = f"""
+        import uuid
+        {again}
+        helper = agent(lambda messages: ToolCall("again"), again)
+        await helper.kickoff("Go")
+    """
+
+    assert "limit of 50 levels" in await capped(code)
+
+
+async def test_a_flow_that_starts_itself():
+    code = """
+        from crewrt.flow import Flow, start
+        class Again(Flow):
+            @start()
+            async def again(self):
+                await Again().kickoff()
+        await Again().kickoff()
+    """
+
+    assert "limit of 50 levels" in await capped(code)
+
+
+@pytest.mark.parametrize(("depth", "said"), [(150, "ok"), (197, "within 190 levels"), (100_000, "can't be saved")])
+async def test_what_is_saved_can_be_read_back(depth, said):
+    code = f"""
+        team = crew(agent(lambda messages: "ok"), checkpoint=True)
+        await team.kickoff(dict(a=nested({depth})), run_id="r")
+        print((await team.resume("r")).raw)
+    """
+
+    assert said in await capped(code)
+
+
+@pytest.mark.parametrize(
+    ("given", "written"), [("nested(100_000)", "1"), ("1", "nested(100_000)"), ("1", "self.state")]
+)
+async def test_a_deep_flow_state(given, written):
+    code = f"""
+        from crewrt.flow import Flow, start
+        class Deep(Flow):
+            @start()
+            async def write(self):
+                self.state["b"] = {written}
+        await Deep().kickoff(dict(a={given}))
+    """
+
+    assert "nested too deeply" in await capped(code)
+
+
+@pytest.mark.parametrize(("name", "said"), [("a.csv", "limit of 2,000,000"), ("a.json", "limit of 100,000,000")])
+async def test_a_huge_table(name, said):
+    huge_file(name)
+
+    assert said in await capped(records_of(name))
+
+
+async def test_a_small_pdf_that_unpacks_to_a_huge_page():
+    writer = PdfWriter(clone_from=write_pdf("a.pdf", "a) Tj (" * 5_000_000))
+    writer.pages[0].compress_content_streams()
+    writer.write("a.pdf")
+    code = "from crewrt.knowledge.loaders import FileLoader\nlist(FileLoader('a.pdf', 'pages').chunks())"
+
+    assert "limit of 20 MB" in await capped(code)

@@ -10,6 +10,7 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
+from crewrt.errors import ConfigurationError
 from crewrt.state.codec import parts_of
 
 Path = tuple[Any, ...]
@@ -17,19 +18,27 @@ Change = tuple[Literal["set", "delete", "create", "extend", "add", "remove"], Pa
 """`create` puts an empty container where there is none; `extend` is for lists, `add` and `remove` for sets."""
 
 ABSENT: Any = object()
+TOO_DEEP = "A flow's state, input or result holds itself or is nested too deeply. Flatten it, or refer to parts by id."
 
 _ATOMS = frozenset({str, int, float, bool, type(None), bytes, Decimal, UUID, datetime, date, time, timedelta})
 
 
 def clone(value: Any) -> Any:
     """Copy the containers. Any other object, such as a client, is shared."""
+    try:
+        return _clone(value)
+    except RecursionError:
+        raise ConfigurationError(TOO_DEEP) from None
+
+
+def _clone(value: Any) -> Any:
     kind = type(value)
     if kind in _ATOMS:
         return value
     if kind is list:
-        return value.copy() if _ATOMS.issuperset(map(type, value)) else [clone(item) for item in value]
+        return value.copy() if _ATOMS.issuperset(map(type, value)) else [_clone(item) for item in value]
     if kind is tuple:
-        return tuple(map(clone, value))
+        return tuple(map(_clone, value))
     if isinstance(value, set | deque | bytearray | list):
         return copy(value)
     if (parts := parts_of(value)) is None:
@@ -37,7 +46,7 @@ def clone(value: Any) -> Any:
     duplicate = value.copy() if kind is dict else copy(value)
     if not _ATOMS.issuperset(map(type, parts.values())):
         for key, item in parts.items():
-            _put(duplicate, key, clone(item))
+            _put(duplicate, key, _clone(item))
     return duplicate
 
 

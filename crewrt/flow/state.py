@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel
 
-from crewrt.errors import StateConflictError
-from crewrt.flow.changes import ABSENT, Change, Path, applied, clone, differences, name_of, value_at
+from crewrt.errors import ConfigurationError, StateConflictError
+from crewrt.flow.changes import ABSENT, TOO_DEEP, Change, Path, applied, clone, differences, name_of, value_at
 
 
 class FlowState(BaseModel):
@@ -77,7 +77,10 @@ class SharedState:
 
     def resolve(self, base: Version, view: Any, writer: str) -> list[Change]:
         """What `writer` changed, as it applies to the latest version."""
-        changes = list(differences(base.value, view))
+        try:
+            changes = list(differences(base.value, view))
+        except RecursionError:
+            raise ConfigurationError(TOO_DEEP) from None
         if base is self.version:
             return changes
         resolved: list[Change] = []

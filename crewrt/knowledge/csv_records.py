@@ -7,18 +7,21 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, dropwhile, islice
 from pathlib import Path
+from typing import TextIO
 
 from crewrt.knowledge.reading import DocumentError, open_text
 from crewrt.knowledge.records import Record
 
 SAMPLE_LINES = 200
+LONGEST_LINE = 2_000_000
 _NUMBER = re.compile(r"\W{0,2}\d[\d\W]*")
 
 
 def csv_records(path: Path, delimiter: str | None = None, header_row: int | None = None) -> Iterator[Record]:
     """Rows are numbered as a spreadsheet shows them. Those above the header are kept, without names."""
     with open_text(path) as file:
-        sample = list(islice(file, SAMPLE_LINES))
+        lines = _bounded_lines(file, path)
+        sample = list(islice(lines, SAMPLE_LINES))
         if sample and (declared := re.fullmatch(r'"?sep=(.)"?[,;\t ]*\n?', sample[0], re.IGNORECASE)):
             delimiter, sample = delimiter or declared[1], sample[1:]
         delimiter = delimiter or _find_delimiter(sample)
@@ -27,7 +30,7 @@ def csv_records(path: Path, delimiter: str | None = None, header_row: int | None
         names: list[str] = []
         number, has_data = 0, False
         try:
-            for number, cells in enumerate(_rows(chain(sample, file), delimiter), 1):
+            for number, cells in enumerate(_rows(chain(sample, lines), delimiter), 1):
                 if number == header_row:
                     names = [" ".join(cell.split()) for cell in cells]
                 elif names and any(cells[len(names) :]):
@@ -44,6 +47,13 @@ def csv_records(path: Path, delimiter: str | None = None, header_row: int | None
             raise DocumentError(f"Row {number + 1} of {path} is not valid CSV: {error}. Check its quotes.") from None
         if any(names) and not has_data:  # a lone row may be data
             yield Record(header_row, [("", name) for name in names if name])
+
+
+def _bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
+    while line := file.readline(LONGEST_LINE + 1):
+        if len(line) > LONGEST_LINE:
+            raise DocumentError(f"A line of {path} is over the limit of {LONGEST_LINE:,} characters. Load it as text.")
+        yield line
 
 
 def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:

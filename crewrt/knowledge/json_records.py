@@ -10,13 +10,16 @@ from crewrt.knowledge.reading import DocumentError, open_text
 from crewrt.knowledge.records import Record
 from crewrt.knowledge.terms import storable
 
+LARGEST_JSON = 100_000_000
 _SPACE = re.compile(r"\s*")
 
 
 def json_records(path: Path) -> Iterator[Record]:
     """A record for each object, with the path to it. Several values in a row, as in JSON Lines, read as a list."""
     with open_text(path) as file:
-        text = file.read()
+        text = file.read(LARGEST_JSON + 1)
+    if len(text) > LARGEST_JSON:
+        raise DocumentError(f"{path} is over the limit of {LARGEST_JSON:,} characters. Split it, or load it as text.")
     # Pairs keep repeated keys, and text keeps numbers as they were written.
     decoder = json.JSONDecoder(object_pairs_hook=tuple, parse_float=str, parse_int=str, parse_constant=str)
     values, position = [], 0

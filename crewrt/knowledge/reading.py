@@ -10,6 +10,9 @@ from crewrt.errors import ConfigurationError, CrewrtError
 from crewrt.extras import needs_extra
 from crewrt.knowledge.terms import storable
 
+LARGEST_PAGE = 20 * 2**20
+"""Of a PDF page's unpacked drawing commands, without its images and fonts."""
+
 
 class DocumentError(CrewrtError, ValueError):
     """A document is missing, has no text, or is not in the format that it was given as."""
@@ -59,7 +62,11 @@ def _pages(path: Path, password: str | None) -> Iterator[tuple[str, bool]]:
             if reader.is_encrypted and not reader.decrypt(password or ""):
                 fix = "The password is wrong." if password else "Give its password=, or save a copy without one."
                 raise DocumentError(f"{path} is encrypted. {fix}")
-            for page in reader.pages:
+            for number, page in enumerate(reader.pages, 1):
+                if (content := page.get_contents()) is not None and len(content.get_data()) > LARGEST_PAGE:
+                    raise DocumentError(
+                        f"Page {number} of {path} unpacks to over the limit of {LARGEST_PAGE >> 20} MB. Remove it."
+                    )
                 text = storable(page.extract_text())  # broken fonts give lone surrogates
                 yield text, not text.strip() and len(page.images) > 0
         except DocumentError:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 USUAL_REPLY = 500
 """The tokens reserved for a reply when there is no `max_tokens`."""
+MOST_CALLS = 1000
 COMPACTIONS = 5
 """How many times a request that overflows the context window is halved."""
 
@@ -100,6 +101,11 @@ class ModelCall(Step[Reply]):
                 account.in_flight -= 1
         self.charge([(self.label, reply.usage if reply.usage.successful_requests else self._estimate(reply))])
         if len(reply.tool_calls) > 1:
+            if len(reply.tool_calls) > MOST_CALLS:
+                raise LLMError(
+                    f"{self.label} asked for {len(reply.tool_calls):,} tool calls in one reply, over the limit of "
+                    f"{MOST_CALLS:,}, so none was run. Ask for less at a time, or give it a tool that takes a list."
+                )
             _make_ids_unique(reply)
         if self._after:
             await self._review(reply)

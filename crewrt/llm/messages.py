@@ -39,7 +39,7 @@ class ToolCall:
 
     @classmethod
     def parse(cls, name: str, arguments: Any, call_id: str | None, *, cut_off: bool = False) -> Self:
-        call = cls(name, {}, call_id or new_call_id())
+        call = cls(str(name), {}, str(call_id or new_call_id()))
         if isinstance(arguments, str):
             text = arguments.strip()
             if not text and cut_off:

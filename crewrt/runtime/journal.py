@@ -14,6 +14,9 @@ from crewrt.errors import CheckpointError, ConfigurationError
 
 Status = Literal["running", "paused", "completed", "failed", "cancelled", "interrupted"]
 
+DEEPEST_STORED = 190
+_HEADROOM = 200 - DEEPEST_STORED
+"""The reader takes 200 levels, and a store or an export may wrap a value in a few more."""
 
 Takeover = bool | Callable[[], Awaitable[bool]]
 """Whether to take a run from a live holder. A function is asked last, so whoever claims after its yes still wins."""
@@ -70,6 +73,15 @@ class Journal:
         self._siblings: dict[tuple[str, str, str | None], list[str]] = {}
 
     def load(self, records: Iterable[Record]) -> None:
+        try:
+            self._load(records)
+        except (AttributeError, LookupError, TypeError) as error:
+            raise CheckpointError(
+                f"A record of run {self.header.get('run_id')!r} is damaged ({type(error).__name__}: {error}). "
+                "Restore the store, or start a new run."
+            ) from error
+
+    def _load(self, records: Iterable[Record]) -> None:
         self.is_resumed = True
         for record in records:
             self._apply(record)
@@ -154,9 +166,18 @@ def is_within(path: str, top: str) -> bool:
 
 def encode(value: Any, what: str) -> bytes:
     try:
-        return to_json(value)
+        data = to_json(value)
     except PydanticSerializationError as error:
         raise CheckpointError(f"{what} can't be saved as JSON: {error}. Use plain data or a pydantic model.") from None
+    # The writer takes deeper nesting than the reader, and one such value would spoil its whole run.
+    if len(data) > 2 * DEEPEST_STORED and data.count(b"[") + data.count(b"{") > DEEPEST_STORED:
+        try:
+            from_json(b"[" * _HEADROOM + data + b"]" * _HEADROOM)
+        except ValueError as error:
+            raise CheckpointError(
+                f"{what} could not be read back ({error}), so it is not saved. Keep it within {DEEPEST_STORED} levels."
+            ) from None
+    return data
 
 
 def as_stored(value: Any, what: str) -> Any:

@@ -9,11 +9,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from crewrt import events
-from crewrt.errors import ConfigurationError, HumanFeedbackPending, RunCancelledError
+from crewrt.errors import ConfigurationError, HumanFeedbackPending, NestingLimitError, RunCancelledError
 from crewrt.events.bus import Audience, event_bus
 from crewrt.logs import standard_logger
 from crewrt.runtime.journal import Journal, Status
-from crewrt.runtime.scope import Scope, active_scope
+from crewrt.runtime.scope import Scope, active_scope, current_scope
 from crewrt.runtime.step import Pause, Step
 from crewrt.threads import running_loop
 
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from crewrt.runtime.answers import HumanRequest
 
 T = TypeVar("T")
+
+DEEPEST_NESTING = 50
 
 Opening = Callable[[], Awaitable[tuple[Journal, Step[T]]]]
 """Claims a run's journal and plans its top step."""
@@ -38,6 +40,7 @@ class Run:
     status_if_cancelled: Status = "cancelled"
 
     def __init__(self, run_id: str, name: str, opening: Opening[Any]) -> None:
+        self.depth: int = _depth_below(host) if (host := current_scope()) else 0
         self.run_id = run_id
         self.name = name
         self.started_at = time.time()
@@ -122,6 +125,7 @@ class Guest:
     _siblings: "set[asyncio.Task[Any]]"
 
     def __init__(self, host: Scope, step: Step[Any]) -> None:
+        _depth_below(host)
         self.run_id = host.run.run_id
         if running_loop() is not host.run.loop:  # user code in a thread has started a loop of its own
             self._siblings = set()
@@ -147,6 +151,17 @@ class Guest:
         """The caller may be in a task group, which would cancel them as soon as it heard of a pause."""
         while self._siblings:
             await asyncio.wait(self._siblings)
+
+
+def _depth_below(host: Scope) -> int:
+    """How many kickoffs would lie around one that starts here. Too many are fatal, or each level would try again."""
+    depth = host.run.depth + host.path.count("/inner.") + 1
+    if depth > DEEPEST_NESTING:
+        raise NestingLimitError(
+            f"Run {host.run.name!r} nests runs over the limit of {DEEPEST_NESTING} levels. Look for a tool, hook or "
+            "flow method that starts what it is part of, and give it a way to stop."
+        )
+    return depth
 
 
 async def _on_loop_of(host: Scope, step: Step[Any]) -> Any:

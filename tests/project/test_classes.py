@@ -4,7 +4,7 @@ import pytest
 from pydantic import BaseModel
 
 from crewrt import Agent, Crew, Process, Task
-from crewrt.errors import ConfigurationError
+from crewrt.errors import ConfigurationError, HookError
 from crewrt.hooks import after_llm_call, before_tool_call
 from crewrt.project import (
     CrewBase,
@@ -249,14 +249,17 @@ async def test_hook_methods_reach_a_manager_that_the_crew_makes():
     assert project.seen == ["Crew Manager"] * 2
 
 
-async def test_a_hook_method_outside_a_project_says_that_it_is_never_called():
+async def test_a_hook_method_outside_a_project_stops_the_calls_that_it_would_miss():
     class Plain:
         @after_llm_call
         def redact(self, context):
             return "***"
 
-    with pytest.warns(UserWarning, match=r"Plain\.redact, which is in no project class"):
-        assert (await builders.agent(ScriptedLLM(["hi"])).kickoff("Go")).raw == "hi"
+    with pytest.raises(HookError, match=r"Plain\.redact, which is in no project class"):
+        await builders.agent(ScriptedLLM(["hi"])).kickoff("Go")
+
+    after_llm_call(Plain().redact)
+    assert (await builders.agent(ScriptedLLM(["hi"])).kickoff("Go")).raw == "***"
 
 
 def test_mistakes_in_a_class_name_the_method_and_the_fix():

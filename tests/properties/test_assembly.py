@@ -118,4 +118,10 @@ def test_an_event_of_the_wrong_shape_gives_a_reply_or_a_typed_error(protocol, se
     events[index] = with_one_part_replaced(events[index], choice, replacement)
 
     with suppress(LLMError):
-        assert isinstance(receive(protocol, sse(*events), []).text, str)
+        reply = receive(protocol, sse(*events), [])
+        assert all(isinstance(text, str) for call in reply.tool_calls for text in (call.name, call.id))
+
+
+def test_a_number_in_place_of_text_is_a_typed_error():
+    with pytest.raises(LLMError, match="unexpected shape"):
+        receive(responses, sse({"type": "response.output_text.delta", "delta": 1}), [])

@@ -89,6 +89,7 @@ def records_in(data):
 
     async def read(checkpoint, folder):
         await asyncio.to_thread((folder / name).write_bytes, data)
+        await checkpoint.requests("r")
         return (await checkpoint.store.read("r"))[2]
 
     return in_a_store(read)

@@ -39,3 +39,10 @@ def test_any_split_of_the_bytes_gives_the_events_that_were_sent(events, newline,
 def test_noise_gives_events_or_a_typed_error(data, places):
     with suppress(LLMConnectionError):
         read(cut(data, places))
+
+
+@holds_for(st.lists(st.tuples(json_objects, st.sampled_from(["\n", "\n\n", "\n\ndata:\n\n"])), max_size=4), cuts)
+def test_a_missing_blank_line_is_forgiven_in_any_split(events, places):
+    data = "".join(f"data: {json.dumps(event)}{end}" for event, end in events).encode()
+
+    assert read([data]) == read(cut(data, places)) == ([event for event, _ in events], False)

@@ -82,6 +82,7 @@ def test_the_time_now():
     ("arguments", "text"),
     [
         ({"timestamp": 1234567890}, "2009-02-13T23:31:30+00:00"),
+        ({"timestamp": "20240115", "format": "date"}, "2024-01-15"),
         ({"timestamp": "1234567890000", "unit": "milliseconds", "format": "date"}, "2009-02-13"),
         ({"timestamp": "2024-07-01T12:00Z", "timezone": "America/New_York", "format": "%H:%M %Z"}, "08:00 EDT"),
         ({"timestamp": "2024-01-01 12:00", "timezone": "Europe/Oslo"}, "2024-01-01T12:00:00+01:00"),
