@@ -188,7 +188,7 @@ class HttpProvider(ABC):
             reader = EventReader()
             assembler.read_events(reader.feed(data) + reader.close())
             self._check_complete(reader, assembler)
-        elif not body.strip() or body.lstrip().startswith("{"):
+        elif any(start.startswith(body.strip()[: len(start)]) for start in ("{", "data:", "event:", ":")):
             raise self._cut_off()
         else:
             raise LLMError(f"{self._who} did not answer in JSON, but with {body[:200]!r}. Check base_url.")

@@ -7,6 +7,8 @@ than all the rest of a model call, and its cookies and redirects are things that
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
+from contextvars import Context
+from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -94,8 +96,20 @@ def _abort(connection: Connection) -> None:
     connection.close()
 
 
+class _Pool(aiohttp.TCPConnector):
+    async def _create_connection(self, *args: Any, **kwargs: Any) -> Any:
+        """A socket keeps the context that it was opened in, and with it that run and all its messages."""
+        opening = asyncio.create_task(super()._create_connection(*args, **kwargs), context=Context())
+        try:
+            return await opening
+        except asyncio.CancelledError:
+            if opening.done() and not opening.cancelled() and opening.exception() is None:
+                opening.result().close()
+            raise
+
+
 def _new_pool() -> aiohttp.TCPConnector:
-    return aiohttp.TCPConnector(limit=0)  # a cap would queue runs behind each other
+    return _Pool(limit=0)  # a cap would queue runs behind each other
 
 
 def _write_head(request: aiohttp.ClientRequest) -> bytes:

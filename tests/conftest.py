@@ -8,6 +8,7 @@ from crewrt import CheckpointConfig, JsonProvider, SqliteProvider, event_bus
 from crewrt.events import BaseEvent
 from crewrt.hooks import clear_all_global_hooks
 from tests import services
+from tests.blocking import Detector
 from tests.model_server import ModelServer
 
 # A shell starts background jobs with Ctrl-C ignored, which the processes that tests start would inherit.
@@ -25,6 +26,19 @@ def _isolated(monkeypatch, tmp_path):
     yield
     clear_all_global_hooks()
     assert event_bus.runs() == []
+
+
+@pytest.fixture(scope="session")
+def detector():
+    with Detector() as watching:
+        yield watching
+
+
+@pytest.fixture(autouse=True)
+def _nothing_blocks_the_loop(detector):
+    yield
+    if found := detector.take():
+        pytest.fail("\n".join(found), pytrace=False)
 
 
 @pytest.fixture

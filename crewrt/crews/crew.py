@@ -163,11 +163,14 @@ class Crew(Worker, CrewRunnable[Streams]):
     def check_inputs(self, inputs: Mapping[str, Any] | None) -> None:
         owners: list[Task | Agent] = [*self.tasks, *self._workers()]
         check_inputs([template for owner in owners for template in owner.templates()], inputs)
-        for template in [*self.task_execution_output_json_files, *(task.output_file for task in self.tasks)]:
-            if template:
-                from crewrt.crews.records import output_path
+        for template in self.output_templates():
+            from crewrt.crews.records import output_path
 
-                output_path(template, inputs)
+            output_path(template, inputs, follow_links=False)  # the run follows them, in a thread
+
+    def output_templates(self) -> list[str]:
+        named = [*self.task_execution_output_json_files, *(task.output_file for task in self.tasks)]
+        return [template for template in named if template]
 
     def _workers(self) -> Mapping[Agent, None]:
         """All who may be called on."""

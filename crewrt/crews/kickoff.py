@@ -15,7 +15,7 @@ from crewrt.llm.messages import Message
 from crewrt.runtime.recorded import recorded
 from crewrt.runtime.scope import Cast
 from crewrt.runtime.step import Step, perform_together
-from crewrt.threads import call_user
+from crewrt.threads import call_user, in_thread
 from crewrt.usage import total_usage
 
 if TYPE_CHECKING:
@@ -62,6 +62,10 @@ class CrewRun(Step[CrewOutput]):
         crew = self.crew
         if crew.before_kickoff_callbacks:
             await self._prepare_inputs()
+        for template in crew.output_templates():
+            from crewrt.crews.records import output_path
+
+            await in_thread(output_path, template, self.inputs)
         if self._file_refs:
             from crewrt.agents.attachments import read_once
 

@@ -19,15 +19,16 @@ def check_output_template(template: str) -> None:
         )
 
 
-def output_path(template: str, inputs: Mapping[str, Any] | None) -> Path:
+def output_path(template: str, inputs: Mapping[str, Any] | None, *, follow_links: bool = True) -> Path:
     """The filled path, which must lie in the folder that the template names before its first placeholder."""
     filled = fill(template, inputs)
     if filled == template:
         return Path(template).absolute()
-    folder = Path(os.path.dirname(template.partition("{")[0])).resolve()
+    locate = os.path.realpath if follow_links else os.path.abspath
+    folder = Path(locate(os.path.dirname(template.partition("{")[0])))
     parts = PureWindowsPath(filled).parts  # it splits at both kinds of slash
     if filled.isprintable() and ".." not in parts and parts and max(len(part.encode()) for part in parts) < 200:
-        path = Path(filled).resolve()
+        path = Path(locate(filled))
         if path != folder and path.is_relative_to(folder):
             return path
     raise ConfigurationError(

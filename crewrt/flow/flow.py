@@ -28,7 +28,7 @@ from crewrt.runtime.journal import Takeover
 from crewrt.runtime.run import Guest, outcome
 from crewrt.runtime.scope import active_scope, current_scope
 from crewrt.state.codec import build, pack, parts_of, unpack
-from crewrt.threads import running_loop
+from crewrt.threads import in_thread, running_loop
 from crewrt.usage import Charge, UsageMetrics, total_usage
 
 if TYPE_CHECKING:
@@ -221,8 +221,8 @@ class Flow(Runnable[Any], Generic[S]):
         """An instance with the saved state and history of that id's latest run, which `resume` continues."""
         from crewrt.runtime.answers import open_requests
 
-        flow = cls(**settings)
-        flow.checkpoint = as_checkpoint(checkpoint) or flow.checkpoint
+        flow = await in_thread(lambda: cls(**settings))  # making a checkpoint's config looks at the disk
+        flow.checkpoint = await in_thread(as_checkpoint, checkpoint) or flow.checkpoint
         run_id = flow._run_id = await saving.latest_run(flow, flow_id)
         state, flow._history, journal = await saving.load(flow, run_id)
         flow._shared = flow._share(state)

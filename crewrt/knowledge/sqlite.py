@@ -58,7 +58,9 @@ class SqliteStorage:
         if self._connection is None or (self.path and self._pid != os.getpid()):  # a fork must not share the file
             if self.path:
                 _create_private(self.path)
-            db = sqlite3.connect(self.path or ":memory:", _PATIENCE, isolation_level=None, check_same_thread=False)
+            db = sqlite3.connect(
+                self.path or ":memory:", timeout=_PATIENCE, isolation_level=None, check_same_thread=False
+            )
             try:
                 self._prepare(db)
             except BaseException:

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from crewrt.rules.errors import RepositoryError
+from crewrt.threads import in_thread
 
 PATIENCE = 120.0
 
@@ -17,7 +18,7 @@ PATIENCE = 120.0
 async def locked(folder: Path) -> AsyncIterator[int]:
     """Yield the descriptor, which child processes can inherit; filelock does not give it out."""
     try:
-        os.makedirs(folder, exist_ok=True)
+        await in_thread(lambda: os.makedirs(folder, exist_ok=True))
         descriptor = os.open(folder, os.O_RDONLY)
     except OSError as error:
         raise RepositoryError(f"The folder {folder} can't be written: {error.strerror}.") from None

@@ -64,9 +64,13 @@ async def _merge_file(repository: Repository, path: str, ours: Version, base: Ve
     sides = {"ours": ours, "base": base, "theirs": theirs}
     if not is_markdown(path) or any(v is None or (isinstance(v, Blob) and not v.is_file) for v in sides.values()):
         return None
-    with suppress(RuleFormatError), TemporaryDirectory() as folder:
-        names = await in_thread(_write_sides, Path(folder), path, await contents(repository, sides))
-        code, merged, complaint = await repository.git.attempt("merge-file", "--stdout", *names)
+    with suppress(RuleFormatError):
+        folder = await in_thread(TemporaryDirectory)
+        try:
+            names = await in_thread(_write_sides, Path(folder.name), path, await contents(repository, sides))
+            code, merged, complaint = await repository.git.attempt("merge-file", "--stdout", *names)
+        finally:
+            await in_thread(folder.cleanup)
         if not 0 <= code <= 127:  # those count conflicts
             raise GitError(f"git merge-file failed on {path}: {complaint or f'exit code {code}'}")
         if code == 0:

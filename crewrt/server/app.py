@@ -14,6 +14,7 @@ from crewrt.server.openapi import JSON, SSE, Route, openapi
 from crewrt.server.runs import Runs
 from crewrt.server.sending import RUNS, reply
 from crewrt.server.settings import ServerSettings
+from crewrt.threads import in_thread
 
 ROUTES = [
     Route("GET", "/health", routes.health),
@@ -52,4 +53,4 @@ def create_app(targets: Mapping[str, Any] | Iterable[Any], **settings: Any) -> w
 
 @public
 async def _openapi(request: web.Request) -> web.Response:
-    return reply(openapi(ROUTES, request.path.removesuffix("/openapi.json")))
+    return reply(await in_thread(openapi, ROUTES, request.path.removesuffix("/openapi.json")))

@@ -58,9 +58,7 @@ class JsonStore(LocalStore):
         self._thread = ThreadPoolExecutor(1, "crewrt checkpoints")
 
     async def _close(self) -> None:
-        thread = self._thread
-        await asyncio.wrap_future(thread.submit(int))  # lets a write whose waiter was cancelled land first
-        thread.shutdown()
+        await asyncio.to_thread(self._thread.shutdown)  # lets a write whose waiter was cancelled land first
 
     def _file(self, run_id: str) -> Path:
         # The digest keeps apart ids that differ only in case or in characters that file names can't hold.

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from crewrt.errors import CheckpointError
 from crewrt.resources import loop_resources
 from crewrt.state.claims import ClaimingStore, Standing
+from crewrt.threads import in_thread
 
 IDLE_SECONDS = 1.0
 BUSY_SECONDS = 60.0
@@ -42,8 +43,11 @@ class LocalStore(ClaimingStore):
     @abstractmethod
     async def _open(self) -> None: ...
 
+    async def _exists(self) -> bool:
+        return self._is_open or await in_thread(self.path.exists)
+
     async def _look_up(self, run_id: str, *, exact: bool, limit: int | None = None) -> list[Standing]:
-        if not self.path.exists():
+        if not await self._exists():
             return []
         async with self._using():
             held = set(self._claims)
@@ -51,7 +55,7 @@ class LocalStore(ClaimingStore):
             running = [standing for standing in standings if standing.info.status == "running"]
             ours = {claim.holder for claim in held | self._claims} if running else set()
             owners = {standing.holder.partition("/")[0] for standing in running} - {self.owner}
-            alive = {owner for owner in owners if self._is_alive(owner)}
+            alive = {owner for owner in owners if await in_thread(self._is_alive, owner)}
             for standing in running:
                 if standing.holder not in ours and standing.holder.partition("/")[0] not in alive:
                     standing.info.status = "interrupted"
@@ -89,9 +93,12 @@ class LocalStore(ClaimingStore):
         await self._ensure_open()
         if self._owner_lock is None:
             owner = f"{os.getpid()}-{os.urandom(6).hex()}"
-            lock = self._lock(owner)
-            lock.acquire()
-            self.owner, self._owner_lock = owner, lock
+            self.owner, self._owner_lock = owner, await in_thread(self._hold, owner)
+
+    def _hold(self, name: str) -> FileLock:
+        lock = self._lock(name)
+        lock.acquire()
+        return lock
 
     @asynccontextmanager
     async def _using(self) -> AsyncIterator[None]:
@@ -132,10 +139,12 @@ class LocalStore(ClaimingStore):
             lock, self._owner_lock = self._owner_lock, None
             if lock is not None:
                 lock.release()
-                with suppress(OSError):
-                    os.unlink(lock.lock_file)
             with suppress(*self.failures):
                 await self._close()
+            if lock is not None:
+                # asyncio's threads serve a loop that is shutting down, unless the interpreter is too.
+                with suppress(OSError, RuntimeError):
+                    await asyncio.to_thread(os.unlink, lock.lock_file)
 
     async def aclose(self) -> None:
         await self._finish_writing()

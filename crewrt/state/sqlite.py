@@ -167,12 +167,12 @@ class SqliteStore(LocalStore):
 
     async def _contents(self, run_id: str) -> tuple[Header, list[Record]]:
         query = """
-            SELECT 0, '[' || header || ',' || request || ']' FROM headers JOIN runs ON run = key WHERE run_id = ?1
-            UNION ALL SELECT commits.rowid, records FROM commits JOIN runs ON run = key WHERE run_id = ?1 ORDER BY 1
+            SELECT 0, '[' || header || ',' || request || ']' FROM headers JOIN runs ON run = key WHERE run_id = ?
+            UNION ALL SELECT commits.rowid, records FROM commits JOIN runs ON run = key WHERE run_id = ? ORDER BY 1
         """
         try:
             (header, request), *commits = (
-                from_json(row[1]) for row in await self._db.execute_fetchall(query, (run_id,))
+                from_json(row[1]) for row in await self._db.execute_fetchall(query, (run_id, run_id))
             )
         except ValueError as error:
             raise CheckpointError(f"Run {run_id!r} in {self.path} is damaged or was just deleted: {error}") from None
@@ -199,7 +199,7 @@ class SqliteStore(LocalStore):
         return [entry for (entries,) in rows for entry in from_json(entries)]
 
     async def _select(self, query: str, *values: str) -> Iterable[Any]:
-        if not self.path.exists():
+        if not await self._exists():
             return ()
         async with self._using():
             return await self._db.execute_fetchall(query, values)
