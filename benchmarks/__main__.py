@@ -43,6 +43,7 @@ FEATURES = {
     "subscribers:10": ["crewai"],
     "subscribers:100": [],
     "hooks": ["agno", "openai_agents"],
+    "tracing": [],
     "sessions": ["agno", "openai_agents"],
     "postgres": ["langgraph"],
     "json_store": [],

@@ -155,3 +155,13 @@ def command(runtime, *arguments):
     subprocess.run([Path(sys.executable).with_name(runtime.__name__.rpartition("on_")[2]), *arguments], check=True)
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     return {"CPU s": used.ru_utime + used.ru_stime}
+
+
+async def tracing(runtime, url):
+    """Ten spans a run, made by the SDK and not exported."""
+    from opentelemetry.sdk.trace import TracerProvider
+
+    from crewrt.tracing import instrument
+
+    instrument(TracerProvider())
+    return await loop(runtime, url)

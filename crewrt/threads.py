@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
-from inspect import isawaitable, iscoroutinefunction
+from inspect import isawaitable, iscoroutine, iscoroutinefunction
 from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import Any, TypeVar
@@ -51,6 +51,10 @@ async def in_thread(function: Callable[..., T], /, *args: Any) -> T:
     try:
         _idle_thread().put((partial(context.run, function, *args), done, slots))
         return await done  # type: ignore[no-any-return]
+    except asyncio.CancelledError:
+        if done.done() and not done.cancelled() and done.exception() is None:
+            _drop(done.result())
+        raise
     except RuntimeError:
         if not done.done():  # no thread could be started
             slots.release()
@@ -93,11 +97,17 @@ def _work(inbox: Inbox, call: Callable[[], Any], done: "asyncio.Future[Any]", sl
 def _deliver(done: "asyncio.Future[Any]", slots: asyncio.Semaphore, result: Any, error: BaseException | None) -> None:
     slots.release()
     if done.cancelled():
-        return
+        return _drop(result)
     if isinstance(error, StopIteration):  # a future refuses it
         cause, error = error, RuntimeError("The function raised StopIteration.")
         error.__cause__ = cause
     done.set_result(result) if error is None else done.set_exception(error)
+
+
+def _drop(result: Any) -> None:
+    """A sync function may return a coroutine, which warns unless it is awaited or closed."""
+    if iscoroutine(result):
+        result.close()
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

@@ -10,7 +10,6 @@ import click
 
 from crewrt import console
 from crewrt.cli.tables import print_table
-from crewrt.threads import in_thread
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -134,6 +133,8 @@ async def delete(workflow: "RulesWorkflow", paths: Sequence[str], message: str |
 @on_repository
 async def import_folder(workflow: "RulesWorkflow", folder: Path, message: str | None) -> None:
     """Draft all Markdown files in FOLDER as one change, each at its path within FOLDER."""
+    from crewrt.threads import in_thread
+
     if not (texts := await in_thread(_markdown_in, folder)):
         raise click.UsageError(f"{folder} has no Markdown files.")
     async with workflow.change(message) as change:
@@ -282,6 +283,7 @@ async def merge(workflow: "RulesWorkflow", request: str) -> None:
 async def resolve(workflow: "RulesWorkflow", request: str, use: Any, deleted: Sequence[str]) -> None:
     """Settle the conflicts of a request, or of a draft's branch, with what was published since."""
     from crewrt.rules.markdown import as_text
+    from crewrt.threads import in_thread
 
     texts = {path: as_text(path, await in_thread(file.read)) for path, file in use}
     await workflow.resolve(request, {**texts, **dict.fromkeys(deleted)})
