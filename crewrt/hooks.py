@@ -6,6 +6,7 @@ from inspect import isfunction, unwrap
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from crewrt.errors import FatalError, HookAborted, HookError
+from crewrt.runtime.blocking import block_on
 from crewrt.threads import call_user
 
 if TYPE_CHECKING:
@@ -42,6 +43,16 @@ class HookContext:
     agent: Any
     task: Any
     crew: Any
+
+    async def ask(self, message: str, *, metadata: dict[str, Any] | None = None) -> Any:
+        """Ask a person. If the run pauses for the answer, this hook runs again from its top on resume."""
+        from crewrt.runtime.questions import ask
+
+        return await ask(message, metadata=metadata)
+
+    def request_human_input(self, prompt: str, default_message: str = "") -> str:
+        """`ask` for a sync hook, in CrewAI's form."""
+        return str(block_on(lambda: self.ask(f"{prompt}\n{default_message}".strip()), "context.ask")).strip()
 
 
 @dataclass(slots=True, kw_only=True)

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from crewrt import tool
+from crewrt import CheckpointConfig, HumanFeedbackPending, RuntimeState, tool
 from crewrt.errors import HookError, LLMCallBlockedError
 from crewrt.hooks import HookAborted, after_llm_call, after_tool_call, before_llm_call, before_tool_call
 from crewrt.testing import ScriptedLLM, ToolCall
@@ -125,3 +125,72 @@ async def test_hooks_guard_direct_calls_too_and_can_be_removed():
         await llm.complete("Hi")
     assert before_llm_call.unregister(block)
     assert await llm.acall("Hi") == "ok"
+
+
+@pytest.fixture(params=["memory", "store"])
+def saved_in(request, tmp_path):
+    return CheckpointConfig(tmp_path / "runs.db") if request.param == "store" else None
+
+
+async def answered(worker, answers, **options):
+    """Kick off, and give these answers at one pause each."""
+    with pytest.raises(HumanFeedbackPending) as caught:
+        await worker.kickoff("Pay", **options)
+    for answer in answers[:-1]:
+        pending = caught.value
+        with pytest.raises(HumanFeedbackPending) as caught:
+            await worker.resume(pending, {pending.requests[0].id: answer})
+    return await worker.resume(caught.value, {caught.value.requests[0].id: answers[-1]})
+
+
+async def test_a_pause_in_an_after_hook_repeats_neither_the_tool_nor_the_earlier_hooks(payer, paid, saved_in):
+    redactions = []
+
+    def redact(context):
+        redactions.append(context.tool_result)
+        return context.tool_result.replace("4242", "****")
+
+    def review(context):
+        return f"{context.tool_result}, {context.request_human_input('Show it?')}"
+
+    worker = payer(after_tool=[redact, review, review], checkpoint=saved_in)
+    output = await answered(worker, ["yes", "sure"], run_id="r")
+
+    assert (paid, redactions) == ([500], ["card 4242"])
+    assert tool_results(output.messages) == ["card ****, yes, sure"]
+    if saved_in:
+        assert "4242" not in str([record.get("held") for record in (await RuntimeState.load(saved_in, "r")).records])
+
+
+async def test_a_pause_in_an_after_hook_does_not_ask_the_model_again(saved_in):
+    llm, judge = ScriptedLLM(["Draft"]), ScriptedLLM(["fine", "still fine"])
+
+    async def moderate(context):
+        await agent(judge).kickoff(context.response)
+
+    async def review(context):
+        answer = await context.ask(f"Send {context.response}?")
+        await agent(judge).kickoff(answer)
+        return f"{context.response}, {answer}"
+
+    output = await answered(agent(llm, after_model=[moderate, review], checkpoint=saved_in), ["signed"])
+
+    assert (output.raw, len(llm.requests), len(judge.requests)) == ("Draft, signed", 1, 2)
+    assert output.token_usage.successful_requests == 3
+
+
+@pytest.mark.parametrize(("answer", "charges"), [("yes", [500]), ("no", [])])
+async def test_a_before_hook_can_have_a_person_decide(payer, paid, saved_in, answer, charges):
+    worker = payer(before_tool=lambda c: c.request_human_input("Pay?", "yes or no") == "yes", checkpoint=saved_in)
+    await answered(worker, [answer])
+    assert paid == charges
+
+
+async def test_a_calls_event_has_its_own_usage_and_not_that_of_a_hooks_agent(heard):
+    async def moderate(context):
+        await agent(ScriptedLLM(["A long verdict. " * 50])).kickoff("Judge")
+
+    await agent(ScriptedLLM(["Hi"]), after_model=moderate).kickoff("Hello")
+
+    inner, outer = [event.usage.completion_tokens for event in heard if event.type == "llm_call_completed"]
+    assert outer < inner

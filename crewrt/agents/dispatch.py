@@ -22,6 +22,7 @@ from crewrt.llm.window import clip
 from crewrt.runtime.answers import Result
 from crewrt.runtime.effects import Effect
 from crewrt.runtime.journal import fingerprint_of
+from crewrt.runtime.review import reviewed
 from crewrt.runtime.step import describe
 from crewrt.threads import call_user
 
@@ -87,18 +88,24 @@ class ToolUse(Effect[ToolOutcome]):
         if after and not self.shows_drafts():
             self.withheld = True
         self.idempotent = tool.idempotent
-        cache = self._cache = self._cache_in_use()
-        cached = cache.read(cache_name(tool), self.arguments) if cache else None
-        self._from_cache = cached is not None
-        result = await self.act_once(self.arguments) if cached is None else cached
-        outcome = result if isinstance(result, ToolOutcome) else ToolOutcome(as_text(result))
-        if after:
-            try:
-                outcome.text = (await self._consult(hooks.after_tool_call, after, outcome.text)).tool_result or ""
-            except Refused as refusal:
-                return ToolOutcome(str(refusal), is_error=True)
+        try:
+            is_plain = not after and self.path not in self.run.journal.latest
+            outcome = await (self._obtain() if is_plain else reviewed(self, self._obtain, after, self._review))
+        except Refused as refusal:
+            return ToolOutcome(str(refusal), is_error=True)
         outcome.is_answer = tool.result_as_answer and not outcome.is_error
         return outcome
+
+    async def _obtain(self) -> ToolOutcome:
+        cache = self._cache = self._cache_in_use()
+        cached = cache.read(cache_name(self.tool), self.arguments) if cache else None
+        self._from_cache = cached is not None
+        result = await self.act_once(self.arguments) if cached is None else cached
+        return result if isinstance(result, ToolOutcome) else ToolOutcome(as_text(result))
+
+    async def _review(self, hook: hooks.Hook, outcome: ToolOutcome) -> ToolOutcome:
+        context = await self._consult(hooks.after_tool_call, [hook], outcome.text)
+        return replace(outcome, text=context.tool_result or "")
 
     async def act(self) -> ToolOutcome:
         tool, keywords = self.tool, self._keywords

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from copy import copy, deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from crewrt import events, hooks
@@ -13,6 +13,7 @@ from crewrt.llm.messages import Conversation, Listener, Message, Reply, Request,
 from crewrt.llm.retries import delay_after, is_the_models_fault
 from crewrt.llm.window import CHARACTERS_A_TOKEN, fit, size_of
 from crewrt.runtime.journal import fingerprint_of
+from crewrt.runtime.review import reviewed
 from crewrt.runtime.scope import Scope, TextKind
 from crewrt.runtime.step import Step, describe
 from crewrt.usage import UsageMetrics, total_usage
@@ -53,6 +54,7 @@ class ModelCall(Step[Reply]):
     usage: UsageMetrics | None = None
     """What the provider has reported of the attempt in progress."""
 
+    _charged: UsageMetrics | None = None
     _fingerprint: str | None = None
     _received: list[str] | None = None
     _live = False
@@ -90,6 +92,15 @@ class ModelCall(Step[Reply]):
 
     async def execute(self) -> Reply:
         self._live = not self.withheld and (not self._after or self.shows_drafts())
+        if self._after or self.path in self.run.journal.latest:
+            reply = await reviewed(self, self._ask, self._after, self._review)
+        else:
+            reply = await self._ask()
+        if reply.text and not (self._received and self._live) and self._has_listeners() and not self.withheld:
+            await self.publish("text", (reply.text,), wait=False)
+        return reply
+
+    async def _ask(self) -> Reply:
         accounts = self._admit() if self.run.has_budget else ()
         try:
             if self.llm.fallbacks:
@@ -99,7 +110,8 @@ class ModelCall(Step[Reply]):
         finally:
             for account in accounts:
                 account.in_flight -= 1
-        self.charge([(self.label, reply.usage if reply.usage.successful_requests else self._estimate(reply))])
+        self._charged = reply.usage if reply.usage.successful_requests else self._estimate(reply)
+        self.charge([(self.label, self._charged)])
         if len(reply.tool_calls) > 1:
             if len(reply.tool_calls) > MOST_CALLS:
                 raise LLMError(
@@ -107,10 +119,6 @@ class ModelCall(Step[Reply]):
                     f"{MOST_CALLS:,}, so none was run. Ask for less at a time, or give it a tool that takes a list."
                 )
             _make_ids_unique(reply)
-        if self._after:
-            await self._review(reply)
-        if reply.text and not (self._received and self._live) and self._has_listeners() and not self.withheld:
-            await self.publish("text", (reply.text,), wait=False)
         return reply
 
     async def __call__(self, kind: TextKind, texts: Sequence[str]) -> None:
@@ -228,15 +236,16 @@ class ModelCall(Step[Reply]):
             account.in_flight += 1
         return accounts
 
-    async def _review(self, reply: Reply) -> None:
+    async def _review(self, hook: hooks.Hook, reply: Reply) -> Reply:
         try:
-            response = (await self._consult(hooks.after_llm_call, self._after, reply)).response or ""
+            response = (await self._consult(hooks.after_llm_call, [hook], reply)).response or ""
         except BaseException:
             self._take_back()
             raise
-        if response != reply.text:
-            reply.text = response
-            self._take_back()
+        if response == reply.text:
+            return reply
+        self._take_back()
+        return replace(reply, text=response)
 
     async def _consult(
         self, point: hooks.HookPoint, chain: Sequence[hooks.Hook], reply: Reply | None
@@ -294,7 +303,7 @@ class ModelCall(Step[Reply]):
             events.LLMCallCompletedEvent,
             response=result.text,
             tool_calls=result.tool_calls[:],
-            usage=self.charges[-1][1],
+            usage=self._charged or result.usage,
             finish_reason=result.finish_reason,
         )
 

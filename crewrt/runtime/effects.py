@@ -42,8 +42,10 @@ class Effect(Step[T]):
         return await self.act()
 
     def on_pause(self, began: float) -> None:
+        if self.held:
+            super().on_pause(began)
         # An earlier start with no result must stand until a person has spoken on it.
-        if self._has_acted or self.path not in self.run.journal.latest:
+        elif self._has_acted or self.path not in self.run.journal.latest:
             self.record("pause", began=began)
 
     async def _ask_outcome(self, arguments: dict[str, Any] | None) -> dict[str, Any]:

@@ -35,6 +35,7 @@ class Record(TypedDict):
     value: NotRequired[Any]
     usage: NotRequired[Any]
     output: NotRequired[Any]
+    held: NotRequired[Any]
 
 
 Header = dict[str, Any]

@@ -89,7 +89,8 @@ class Scope:
     guest_paused = False
     turn_key: Any = None
     """The discussion in which it is taking a turn."""
-    _occurrences: dict[str, int] | None = None
+    child_keys: dict[str, int] | None = None
+    """Those that `next_key` has given out, and for each name the lowest number that may be free."""
 
     @classmethod
     def root(cls, run: "Run") -> Self:
@@ -112,9 +113,9 @@ class Scope:
 
     def next_key(self, name: str, fingerprint: str | None) -> str:
         """Number a child that user code starts. On resume it finds its own record, even if it arrives out of turn."""
-        if self._occurrences is None:
-            self._occurrences = {}
-        taken = self._occurrences  # the keys in use, and for each name the lowest number that may be free
+        if self.child_keys is None:
+            self.child_keys = {}
+        taken = self.child_keys
         keys = self.run.journal.keys_with(self.path, name, fingerprint)
         while keys and keys[-1] in taken:
             keys.pop()

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -11,7 +11,7 @@ from crewrt import events
 from crewrt.errors import FatalError, HumanFeedbackPending, ResumeMismatchError
 from crewrt.runtime.journal import Record, as_shown
 from crewrt.runtime.scope import Cast, Reader, Scope, active_scope, in_service
-from crewrt.usage import UsageMetrics
+from crewrt.usage import Charge, UsageMetrics
 
 T = TypeVar("T")
 
@@ -37,6 +37,8 @@ class Step(Scope, ABC, Generic[T]):
     options: Mapping[str, Any] = {}
     """Kickoff options that apply from this step down."""
     own_reader: Reader | None = None
+    held: dict[str, Any] | None = None
+    """A result whose after-hooks wait for a person."""
     _announced = False
 
     @abstractmethod
@@ -61,6 +63,8 @@ class Step(Scope, ABC, Generic[T]):
 
     def on_pause(self, began: float) -> None:
         """Record what a resume will need to know."""
+        if self.held:
+            self.record("pause", began=began, held=self.held)
 
     def encode(self, result: T) -> Any:
         return result
@@ -136,6 +140,21 @@ class Step(Scope, ABC, Generic[T]):
             record["fingerprint"] = fingerprint
         self.run.journal.add(record)
 
+    def dump_result(self, result: T, charges: Sequence[Charge]) -> dict[str, Any]:
+        """The fields of a record from which `load_result` gets them back."""
+        if self.run.journal.claim is None:
+            return {"value": result, "usage": charges}
+        usage = [(model, counts.model_dump(exclude_defaults=True)) for model, counts in charges]
+        return {"value": self.encode(result), "usage": usage} if usage else {"value": self.encode(result)}
+
+    def load_result(self, fields: Mapping[str, Any]) -> T:
+        usage = fields.get("usage", ())
+        if self.run.journal.claim is None:
+            self.charge(usage)
+            return fields["value"]  # type: ignore[no-any-return]
+        self.charge([(model, UsageMetrics(**counts)) for model, counts in usage])
+        return self.decode(fields["value"])
+
     def _checked_fingerprint(self) -> str | None:
         return self.known_fingerprint if self.run.journal.claim is None else self.fingerprint()
 
@@ -182,12 +201,7 @@ class Step(Scope, ABC, Generic[T]):
 
     def _replay(self, record: Record) -> T:
         self.is_open = False
-        usage = record.get("usage", ())
-        if self.run.journal.claim is None:
-            self.charge(usage)
-            return record["value"]  # type: ignore[no-any-return]
-        self.charge([(model, UsageMetrics(**counts)) for model, counts in usage])
-        return self.decode(record["value"])
+        return self.load_result(record)
 
     def _announce(self) -> None:
         # In a fork, or after more work was added, a step can be new under a parent that had finished.
@@ -211,17 +225,12 @@ class Step(Scope, ABC, Generic[T]):
             self.emit_failed(describe(error))
 
     def _record_result(self, result: T, began: float) -> None:
-        if self.run.journal.claim is None:
-            self.record("done", value=result if self.replayable else None, usage=self.charges)
-            return
-        fields: dict[str, Any] = {"began": began}
         if self.replayable:
-            fields["value"] = self.encode(result)
-            if self.charges:
-                fields["usage"] = [(model, usage.model_dump(exclude_defaults=True)) for model, usage in self.charges]
-        elif self.keeps_output():
-            fields["output"] = as_shown(result)
-        self.record("done", **fields)
+            self.record("done", began=began, **self.dump_result(result, self.charges))
+        elif self.run.journal.claim is not None and self.keeps_output():
+            self.record("done", began=began, output=as_shown(result))
+        else:
+            self.record("done", began=began)
 
     def _must_commit(self) -> bool:
         on_events = self.run.journal.on_events
