@@ -61,12 +61,19 @@ def with_text(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _read(file: BinaryIO) -> bytes:
+    """No more than it takes to refuse one that is too large."""
+    from crewrt.rules.markdown import LARGEST_FILE
+
+    return file.read(LARGEST_FILE + 1)
+
+
 def _parts(file: BinaryIO | None, content: str | None, **given: Any) -> tuple[dict[str, Any], str | None]:
     from crewrt.rules.markdown import read_parts
 
     if file and content is not None:
         raise click.UsageError("Give --file or --content, and not both.")
-    metadata, content = read_parts(getattr(file, "name", "the input"), file.read()) if file else ({}, content)
+    metadata, content = read_parts(getattr(file, "name", "the input"), _read(file)) if file else ({}, content)
     return metadata | {key: value for key, value in given.items() if value not in (None, ())}, content
 
 
@@ -147,16 +154,20 @@ def _markdown_in(folder: Path) -> dict[str, str]:
     from crewrt.rules.markdown import as_text
     from crewrt.rules.paths import is_markdown
 
-    files = [file for file in sorted(folder.rglob("*")) if is_markdown(file.name) and file.is_file()]
-    return {file.relative_to(folder).as_posix(): as_text(str(file), file.read_bytes()) for file in files}
+    texts = {}
+    for path in sorted(folder.rglob("*")):
+        if is_markdown(path.name) and path.is_file():
+            with path.open("rb") as file:
+                texts[path.relative_to(folder).as_posix()] = as_text(str(path), _read(file))
+    return texts
 
 
 @rules.command()
-@click.argument("path")
+@click.argument("draft")
 @on_repository
-async def discard(workflow: "RulesWorkflow", path: str) -> None:
-    """Drop the whole draft that has PATH."""
-    console.write(f"Discarded the draft of {', '.join(await workflow.discard(path))}.\n")
+async def discard(workflow: "RulesWorkflow", draft: str) -> None:
+    """Drop a DRAFT, named by its branch, or by its path if it changes no other."""
+    console.write(f"Discarded the draft of {', '.join(await workflow.discard(draft))}.\n")
 
 
 @rules.command("list")
@@ -249,10 +260,10 @@ async def requests(workflow: "RulesWorkflow", state: Any, as_json: bool) -> None
 @rules.command()
 @click.argument("request")
 @_reviewer
-@click.option("--version", help="Refuse if the request was edited after this version.")
+@click.option("--version", help="The version that you have read. An edited request needs it.")
 @on_repository
 async def approve(workflow: "RulesWorkflow", **given: Any) -> None:
-    """Approve a request as it is now."""
+    """Approve a request."""
     approved = await workflow.approve(**given)
     console.write(f"Approved {approved.id}. {_outlook(approved)}\n")
 
@@ -285,7 +296,7 @@ async def resolve(workflow: "RulesWorkflow", request: str, use: Any, deleted: Se
     from crewrt.rules.markdown import as_text
     from crewrt.threads import in_thread
 
-    texts = {path: as_text(path, await in_thread(file.read)) for path, file in use}
+    texts = {path: as_text(path, await in_thread(_read, file)) for path, file in use}
     await workflow.resolve(request, {**texts, **dict.fromkeys(deleted)})
     console.write(f"{request} is up to date. Approvals of its earlier versions are void.\n")
 

@@ -35,6 +35,8 @@ class Branch:
     is_abandoned: bool
     """A draft that was never requested, and whose last edit undid the others."""
     request: PullRequest | None = None
+    is_as_requested: bool = False
+    """Nothing was edited after its request was opened."""
 
     @property
     def status(self) -> RuleStatus:
@@ -66,6 +68,12 @@ class State:
 def draft_name(path: str, prefix: str = EDITING) -> str:
     stem = "-".join(re.findall("[a-z0-9]+", PurePosixPath(path).stem.lower()))[:40]
     return f"{prefix}{stem or 'rule'}-{secrets.token_hex(4)}"
+
+
+def reviewers_in(records: Iterable[Mapping[str, Any]]) -> list[str]:
+    """All who were asked, and whoever rejected a request that asked nobody."""
+    names = (name for record in records for name in (*record.get("reviewers", ()), record.get("rejected_by")))
+    return list(dict.fromkeys(filter(None, names)))
 
 
 class Survey:
@@ -155,31 +163,31 @@ def _branch(name: str, tip: str, base: str, changes: Differences, commits: Mappi
         is_abandoned=not changes and not openings and bool(commits[tip].record),
     )
     opened = openings.get(name.removeprefix(VALIDATING))
-    return replace(branch, request=_request(branch, opened, commits)) if opened else branch
+    return _under_review(branch, opened, commits) if opened else branch
 
 
-def _request(branch: Branch, opened: Commit, commits: Mapping[str, Commit]) -> PullRequest:
+def _under_review(branch: Branch, opened: Commit, commits: Mapping[str, Commit]) -> Branch:
     base, tip, tree, opening = branch.base, branch.tip, commits[branch.tip].tree, opened.record
-    # Work that joined the request after it was opened brings its own reviewers.
     earlier = {commit.id for commit in _ancestry(opened.id, commits)}
-    later = [commit.record for commit in _ancestry(tip, commits, lambda commit: commit.id not in earlier)]
-    reviewers = [name for record in (opening, *later) for name in record.get("reviewers", ())]
+    later = _ancestry(tip, commits, lambda commit: commit.id not in earlier)
     # With the base, since a merge of main that keeps the branch's files would undo what was published meanwhile.
     version = hashlib.sha256(f"{base} {tree}".encode()).hexdigest()[:12]
     since_last_edit = [commit.record for commit in _ancestry(tip, commits, lambda commit: commit.tree == tree)]
     approval = {"event": "approve", "id": opening["id"], "version": version}
     approvers = {record["reviewer"] for record in since_last_edit if approval.items() <= record.items()}
-    return PullRequest(
+    request = PullRequest(
         id=opening["id"],
         branch=branch.name,
         description=opening["description"],
-        reviewers=list(dict.fromkeys(reviewers)),
+        reviewers=reviewers_in(commit.record for commit in (opened, *later)),  # work that joins it brings its own
         paths=sorted(branch.changes),
         approvals=sorted(approvers),
         version=version,
         base=base,
         head=tip,
     )
+    is_as_requested = all(commit.tree == opened.tree and len(commit.parents) == 1 for commit in later)
+    return replace(branch, request=request, is_as_requested=is_as_requested)
 
 
 def _ancestry(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from crewrt.console import shorten
 from crewrt.rules.branches import CLOSED, Branch, draft_name
 from crewrt.rules.errors import (
     InvalidPathError,
@@ -11,7 +12,7 @@ from crewrt.rules.errors import (
     RuleFormatError,
     RuleNotFoundError,
 )
-from crewrt.rules.markdown import Metadata, as_bytes, read_parts, write_rule
+from crewrt.rules.markdown import Metadata, as_bytes, check_size, read_parts, write_rule
 from crewrt.rules.merging import Version, combine, contents, newest_base
 from crewrt.rules.paths import PathLike, check_no_clash, rule_path
 from crewrt.rules.repository import Blob, Edits
@@ -65,6 +66,7 @@ class Change:
         def step(texts: Texts) -> None:
             _check_free(new, texts)
             texts[new] = _take(old, texts)
+            check_size(old, texts[new])  # what stands for a larger file must not be saved in its place
 
         self._add(f"Rename {old} to {new}", step, new, old)
 
@@ -118,16 +120,22 @@ async def save(turn: Turn, change: Change, message: str | None) -> None:
     await turn.join(name, owners, onto, carried | edits, subject, event="edit", **held)
 
 
-async def discard(turn: Turn, path: str) -> list[str]:
-    if not (draft := next((branch for branch in turn.state.holding([path]) if not branch.request), None)):
-        raise RuleNotFoundError(f"There is no draft of {path!r}. If it is in a request, reject that first.")
+async def discard(turn: Turn, name: str) -> list[str]:
+    drafts = (branch for branch in turn.state.branches if not branch.request)
+    if not (draft := next((each for each in drafts if name == each.name or name in each.paths), None)):
+        raise RuleNotFoundError(f"There is no draft of {name!r}. If it is in a request, reject that first.")
+    if name != draft.name and (others := sorted(draft.changes.keys() - {name})):
+        raise RequestError(
+            f"The draft of {name!r} also changes {shorten(', '.join(others))}. To drop all of that, discard it by "
+            f"its branch: {draft.name}."
+        )
     if draft.name in dict(await checked_out(turn.repository)):
         raise RepositoryError(f"{draft.name} is checked out. Switch to another branch first.")
     if draft.request_ids:  # its commits are the only record of their rejection
-        await turn.join(draft_name(path, CLOSED), [draft], draft.base, {}, f"Discard {path}", event="discard")
+        await turn.join(draft_name(name, CLOSED), [draft], draft.base, {}, f"Discard {name}", event="discard")
     else:
         await turn.refs.delete({draft.name: draft.tip})
-    return sorted(draft.changes) or [path]
+    return sorted(draft.changes) or [name]
 
 
 async def resolve(turn: Turn, branch: Branch, texts: Mapping[str, str | None]) -> None:

@@ -17,14 +17,22 @@ from crewrt.rules.errors import RuleFormatError
 Metadata = Mapping[str, Any] | BaseModel
 Pairs = dict[str, tuple[yaml.Node, yaml.Node]]
 
+LARGEST_FILE = 2_000_000
 LONGEST_FRONT_MATTER = 20_000
+DEEPEST = 100
 _TEXTS, _LISTS = ("title", "role"), ("slugs", "tags")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _OPENING = re.compile(r"\s*---[ \t]*\n")
 _CLOSING = re.compile(r"^(---|\.\.\.)[ \t]*$\n?", re.MULTILINE)
 
 
+def check_size(path: str, data: bytes) -> None:
+    if len(data) > LARGEST_FILE:
+        raise RuleFormatError(f"{path} is over the limit of {LARGEST_FILE:,} bytes. Split it into several rules.")
+
+
 def as_text(path: str, data: bytes) -> str:
+    check_size(path, data)
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
@@ -84,13 +92,14 @@ def _split(path: str, text: str) -> tuple[str, str]:
 
 def _pairs(path: str, front: str) -> Pairs:
     if len(front) > LONGEST_FRONT_MATTER:
-        raise RuleFormatError(f"The front matter of {path} is over {LONGEST_FRONT_MATTER} characters. Shorten it.")
+        raise RuleFormatError(
+            f"The front matter of {path} is over the limit of {LONGEST_FRONT_MATTER:,} characters. Shorten it."
+        )
     try:
-        # A few nested aliases can stand for gigabytes.
-        if "*" in front and any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(front, _LOADER)):
-            raise RuleFormatError(f"The front matter of {path} has a YAML alias (*name). Write out or quote the value.")
+        if "*" in front or sum(map(front.count, "[{-:?")) > DEEPEST:  # most are spared a second reading
+            _check_extent(path, front)
         root = yaml.compose(front, _LOADER)
-    except (yaml.YAMLError, RecursionError) as error:
+    except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise RuleFormatError(
             f"The front matter of {path} is not valid YAML{f' at line {mark.line + 2}' if mark else ''}: "
@@ -106,6 +115,20 @@ def _pairs(path: str, front: str) -> Pairs:
             raise RuleFormatError(f"The front matter of {path} has {name!r} twice. Keep one.")
         pairs[name] = key, value
     return pairs
+
+
+def _check_extent(path: str, front: str) -> None:
+    depth = 0
+    for event in yaml.parse(front, _LOADER):
+        if isinstance(event, yaml.AliasEvent):  # a few nested ones can stand for gigabytes
+            raise RuleFormatError(f"The front matter of {path} has a YAML alias (*name). Write out or quote the value.")
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > DEEPEST:
+            raise _too_deep(path)
+
+
+def _too_deep(path: str) -> RuleFormatError:
+    return RuleFormatError(f"The front matter of {path} is nested over the limit of {DEEPEST} levels. Flatten it.")
 
 
 def _canonical(key: str) -> str:
@@ -124,7 +147,7 @@ def _value(path: str, key: str, node: yaml.Node) -> Any:
         return [item.strip() for item in items if item.strip()]
     try:
         return json.loads(json.dumps(SafeConstructor().construct_document(node), default=str, skipkeys=True))
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         cause = getattr(error, "problem", error)
         raise RuleFormatError(f"The value of {key!r} in {path} can't be read: {cause}. Quote it.") from None
 
@@ -157,5 +180,7 @@ def _node(path: str, value: Any) -> yaml.Node:
     try:
         plain = sorted(value) if isinstance(value, set | frozenset) else value
         return _Representer(sort_keys=False).represent_data(plain)
+    except RecursionError:
+        raise _too_deep(path) from None
     except yaml.YAMLError:
         raise RuleFormatError(f"The metadata of {path} holds {value!r}. Use text, numbers, dates and lists.") from None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 from crewrt.rules.errors import RepositoryError, RuleNotFoundError
 from crewrt.rules.git import Git, decode, encode, quoted
 from crewrt.rules.locks import locked
+from crewrt.rules.markdown import LARGEST_FILE
 from crewrt.threads import in_thread
 
 HEADS = "refs/heads/"
@@ -92,10 +93,21 @@ class Repository:
         return files
 
     async def read(self, blobs: Iterable[Blob]) -> dict[Blob, bytes]:
+        """A file over the limit is not read. Filler that is just over it takes its place, for parsing to refuse."""
         if not (wanted := list(set(blobs))):
             return {}
-        output = await self.git.run("cat-file", "--batch", "--buffer", stdin=encode(_lines(b.id for b in wanted)))
-        return await in_thread(_parse_blobs, wanted, output)
+        sizes = await self.git.text(
+            "cat-file", "--batch-check=%(objectsize)", "--buffer", stdin=_lines(b.id for b in wanted)
+        )
+        small = {}
+        for blob, size in zip(wanted, sizes.splitlines(), strict=True):
+            if not size.isdigit():
+                raise RepositoryError(f"The repository lacks the object {blob.id}. Check it with `git fsck`.")
+            if int(size) <= LARGEST_FILE:
+                small[blob] = int(size)
+        output = await self.git.run("cat-file", "--batch", "--buffer", stdin=encode(_lines(b.id for b in small)))
+        large = dict.fromkeys(wanted, bytes(LARGEST_FILE + 1)) if len(small) < len(wanted) else {}
+        return large | await in_thread(_parse_blobs, small, output)
 
     async def commits(self, revisions: Iterable[str], *options: str) -> dict[str, Commit]:
         """The newest first."""
@@ -168,12 +180,11 @@ def _parse_tree(output: str) -> Files:
     return {path: Blob(mode, blob) for mode, blob, path in entries}
 
 
-def _parse_blobs(blobs: Sequence[Blob], output: bytes) -> dict[Blob, bytes]:
+def _parse_blobs(sizes: Mapping[Blob, int], output: bytes) -> dict[Blob, bytes]:
     stream, found = io.BytesIO(output), {}
-    for blob in blobs:
-        if not (size := stream.readline().split()[-1]).isdigit():
-            raise RepositoryError(f"The repository lacks the object {blob.id}. Check it with `git fsck`.")
-        found[blob] = stream.read(int(size) + 1)[:-1]
+    for blob, size in sizes.items():
+        stream.readline()
+        found[blob] = stream.read(size + 1)[:-1]
     return found
 
 

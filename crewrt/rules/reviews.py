@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from crewrt.rules.branches import VALIDATING, Branch, State, draft_name
+from crewrt.rules.branches import VALIDATING, Branch, State, draft_name, reviewers_in
 from crewrt.rules.errors import InvalidPathError, MergeConflictError, NotApprovedError, RepositoryError, RequestError
 from crewrt.rules.markdown import read_parts
 from crewrt.rules.merging import combine, contents, newest_base
@@ -25,10 +25,8 @@ async def open_request(turn: Turn, paths: Sequence[str], description: str, revie
         _check_not_stacked(turn.state, draft)
     if not isinstance(description, str):
         raise RequestError(f"A request's description is text, and not {description!r}.")
-    # Or else asking again with no reviewers would get round a rejection.
-    names = [_name(name) for name in reviewers] or [
-        name for draft in drafts for record in draft.records for name in record.get("reviewers", ())
-    ]
+    # The earlier ones stay, or asking somebody else would get round a rejection.
+    names = [*map(_name, reviewers), *reviewers_in(record for draft in drafts for record in draft.records)]
     onto = await newest_base(turn.repository, drafts, turn.main)
     edits = await combine(turn.repository, onto, drafts)
     new_id = secrets.token_hex(4)
@@ -67,8 +65,15 @@ def _check_not_stacked(state: State, branch: Branch) -> None:
 async def approve(turn: Turn, reference: Reference, reviewer: str, version: str | None) -> PullRequest:
     branch, request = await _open(turn, reference)
     reviewer = _reviewer_of(request, reviewer)
-    if version not in (None, request.version):
-        raise RequestError(f"The request {request.id} was edited after version {version}. Read it again.")
+    if version is None and isinstance(reference, PullRequest):
+        version = reference.version
+    if version is None and (branch.is_as_requested or reviewer in request.approvals):
+        version = request.version
+    if version != request.version:
+        raise RequestError(
+            f"The request {request.id} was edited after {f'version {version}' if version else 'it was opened'}. "
+            f"Read it again, and then approve its version {request.version}."
+        )
     if reviewer in request.approvals:
         return request
     record = {"id": request.id, "reviewer": reviewer, "version": request.version}

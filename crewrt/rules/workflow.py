@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from crewrt.logs import standard_logger
 from crewrt.rules import changes, reading, reviews
-from crewrt.rules.branches import EDITING, State, Survey
+from crewrt.rules.branches import EDITING, VALIDATING, State, Survey
 from crewrt.rules.catalog import Catalog, Listing
 from crewrt.rules.changes import Change
 from crewrt.rules.errors import RepositoryError, RequestError, RuleNotFoundError
@@ -102,9 +102,9 @@ class RulesWorkflow:
         async with self.change(message) as change:
             change.delete(path)
 
-    async def discard(self, path: PathLike) -> list[str]:
-        """Drop the whole draft that has this path, and return its paths."""
-        name = rule_path(path)
+    async def discard(self, draft: PathLike) -> list[str]:
+        """Drop a draft, and return its paths. Name it by its branch, or by its path if it changes no other."""
+        name = draft if isinstance(draft, str) and _is_branch(draft) else rule_path(draft)
         return await self._writer.run(lambda turn: changes.discard(turn, name))
 
     # Reviewing
@@ -120,7 +120,7 @@ class RulesWorkflow:
         return await self._writer.run(lambda turn: reviews.open_request(turn, names, description, people))
 
     async def approve(self, request: Reference, reviewer: str, *, version: str | None = None) -> PullRequest:
-        """Approve the request as it is now; with a `version`, only if it is still that one."""
+        """Refused if it was edited since it was read: as this `version`, as this object, or else as it was opened."""
         return await self._writer.run(lambda turn: reviews.approve(turn, request, reviewer, version))
 
     async def reject(self, request: Reference, reviewer: str, reason: str = "") -> PullRequest:
@@ -233,6 +233,10 @@ class RulesWorkflow:
         from crewrt.rules.for_agents import search_tool
 
         return search_tool(self, name, _listed(tags), limit)
+
+
+def _is_branch(name: str) -> bool:
+    return name.startswith((EDITING, VALIDATING)) and not is_markdown(name)
 
 
 def _listed(given: Any) -> list[Any]:

@@ -173,15 +173,30 @@ async def test_an_edit_voids_an_approval(wf, repo, approved, edit):
 
     with pytest.raises(NotApprovedError):
         await wf.merge(approved)
-    await wf.approve(approved, "ana")
+    await wf.approve(await wf.get_pull_request(approved), "ana")
     assert (await wf.merge(approved)).state == "merged"
 
 
-async def test_a_reviewer_can_pin_the_version_that_they_read(wf, approved):
+async def test_an_approval_covers_no_edit_that_its_reviewer_has_not_read(wf, approved):
     await wf.update_rule("a.md", content="Slipped in")
 
-    with pytest.raises(RequestError, match="was edited"):
-        await wf.approve(approved, "ana", version=approved.version)
+    for request, version in [(approved, None), (approved.id, None), (approved.id, approved.version)]:
+        with pytest.raises(RequestError, match="was edited"):
+            await wf.approve(request, "ana", version=version)
+    version = (await wf.get_pull_request(approved)).version
+    assert (await wf.approve(approved.id, "ana", version=version)).waiting_for == []
+
+
+async def test_discarding_one_path_never_drops_another(wf):
+    async with wf.change() as change:
+        change.create("c.md", {}, "Sea")
+        change.create("d.md", {}, "A day's work")
+    branch = (await wf.get_rule("c.md")).branch
+
+    with pytest.raises(RequestError, match=rf"also changes d\.md.*{branch}"):
+        await wf.discard("c.md")
+    assert await paths(wf, "editing") == ["c.md", "d.md"]
+    assert (await wf.discard(branch), await paths(wf, "editing")) == (["c.md", "d.md"], [])
 
 
 async def test_a_rejected_request_is_a_draft_that_keeps_its_reviewers(wf, repo, approved):
@@ -232,7 +247,7 @@ async def test_a_conflict_loses_nothing_and_can_be_resolved(wf, repo, approved, 
     await wf.resolve(approved, {"a.md": "Both."})
     with pytest.raises(NotApprovedError):
         await wf.merge(approved)
-    await wf.merge(await wf.approve(approved, "ana"))
+    await wf.merge(await wf.approve(await wf.get_pull_request(approved), "ana"))
     assert git(repo, "show", "main:a.md") == "Both."
 
 
@@ -256,6 +271,6 @@ async def test_a_conflict_can_be_resolved_with_git_in_a_clone(wf, repo, approved
     git(copy, "merge", "-X", "ours", "main")
     git(copy, "push", "--all")
 
-    await wf.merge(await wf.approve(approved, "ana"))
+    await wf.merge(await wf.approve(await wf.get_pull_request(approved), "ana"))
 
     assert "Ours." in git(repo, "show", "main:a.md")

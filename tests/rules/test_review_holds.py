@@ -57,6 +57,19 @@ async def test_new_commits_on_a_rejected_request_are_a_draft(wf, repo, waiting):
     assert (await wf.create_pull_request(["c.md"], "again")).waiting_for == ["ana"]
 
 
+@pytest.mark.parametrize("first", [["ana"], []], ids=["asked", "unasked"])
+@pytest.mark.parametrize("second", [["bo"], []], ids=["another", "nobody"])
+async def test_a_new_request_needs_whoever_rejected_the_last(wf, first, second):
+    await wf.update_rule("b.md", content="Wasps.\n")
+    await wf.reject(await wf.create_pull_request(["b.md"], "why", first), "ana")
+
+    again = await wf.create_pull_request(["b.md"], "again", second)
+
+    assert again.waiting_for == [*second, "ana"]
+    with pytest.raises(NotApprovedError, match="ana"):
+        await wf.merge(again)
+
+
 async def test_a_fetch_does_not_bring_back_an_old_draft(wf, repo, push):
     await wf.create_rule("c.md", {}, "Old")
     push()
@@ -84,7 +97,7 @@ async def test_a_rejected_draft_brings_its_reviewers_to_a_request(wf, repo, wait
 
     with pytest.raises(NotApprovedError, match="of ana"):
         await wf.merge(request)
-    assert (await wf.merge(await wf.approve(request, "ana"))).paths == ["b.md", "c.md"]
+    assert (await wf.merge(await wf.approve(await wf.get_pull_request(request), "ana"))).paths == ["b.md", "c.md"]
 
 
 @pytest.mark.parametrize("start", ["", "^"], ids=["request", "its draft"])
@@ -104,7 +117,7 @@ async def test_a_request_that_took_in_another_is_merged_after_it(wf, repo, waiti
     git(repo, "merge", waiting.branch)
 
     with pytest.raises(RequestError, match=f"open request {waiting.id}"):
-        await wf.merge(await wf.approve(request, "ana"))
+        await wf.merge(await wf.approve(await wf.get_pull_request(request), "ana"))
     await wf.merge(await wf.approve(waiting, "ana"))
     assert (await wf.merge(request)).paths == ["c.md"]
 
