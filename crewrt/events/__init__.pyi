@@ -7,7 +7,6 @@ from .base import (
     StepFailedEvent as StepFailedEvent,
     StepPausedEvent as StepPausedEvent,
     StepStartedEvent as StepStartedEvent,
-    build_event as build_event,
 )
 from .bus import (
     BaseEventListener as BaseEventListener,

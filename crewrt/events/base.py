@@ -2,12 +2,9 @@
 
 import time as clock
 from datetime import UTC, datetime
-from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
-
-E = TypeVar("E", bound="BaseEvent")
 
 LIVE: Any = Field(default=None, exclude=True, repr=False)
 """Marks a field that holds a live object. It is left out of reprs and dumps, which may be logged or sent to clients."""
@@ -40,29 +37,6 @@ class BaseEvent(BaseModel):
     @property
     def timestamp(self) -> datetime:
         return datetime.fromtimestamp(self.time, UTC)
-
-
-def build_event(cls: type[E], place: dict[str, Any], fields: dict[str, Any], seq: int) -> E:
-    """`model_construct` at a fifth of its cost, for the runtime's own values, which need no validation."""
-    defaults, all_set = _template(cls)
-    event = object.__new__(cls)
-    _set(event, "__dict__", {**defaults, **place, **fields, "seq": seq, "time": clock.time()})
-    _set(event, "__pydantic_fields_set__", all_set)
-    _set(event, "__pydantic_extra__", None)
-    _set(event, "__pydantic_private__", None)
-    return event
-
-
-_set = object.__setattr__
-
-
-@cache
-def _template(cls: type[BaseEvent]) -> tuple[dict[str, Any], set[str]]:
-    defaults = {
-        name: None if f.is_required() else f.get_default(call_default_factory=True)
-        for name, f in cls.model_fields.items()
-    }
-    return defaults, set(defaults)
 
 
 class StepStartedEvent(BaseEvent):

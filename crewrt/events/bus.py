@@ -2,17 +2,15 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
-from operator import attrgetter
-from threading import Lock
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from blinker import Signal
-
 from crewrt import events
-from crewrt.events.delivery import BACKLOG, Handler, Lane, Subscription
+from crewrt.events.delivery import BACKLOG, Handler, Lane
+from crewrt.events.registry import Receivers, Registry
+from crewrt.events.subscription import Subscription
 from crewrt.resources import loop_resources
 from crewrt.threads import running_loop
 
@@ -22,47 +20,9 @@ if TYPE_CHECKING:
 
 E = TypeVar("E", bound="BaseEvent")
 F = TypeVar("F", bound=Callable[..., Any])
-Receiver = Handler | Subscription[Any]
 
 HANDLER_PATIENCE = 1.0
 """Seconds that a finished run waits for its handlers before it returns anyway."""
-
-
-class Registry:
-    """Receivers by event class."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._signal = Signal()
-        self._lock = Lock()
-        self._by_class: dict[type, tuple[Receiver, ...]] = {}
-
-    def connect(self, receiver: Any, classes: tuple[type, ...]) -> None:
-        with self._lock:
-            for cls in classes:
-                self._signal.connect(receiver, sender=cls, weak=False)
-            self._changed()
-
-    def disconnect(self, receiver: Any) -> None:
-        with self._lock:
-            self._signal.disconnect(receiver)
-            self._changed()
-
-    def clear(self) -> None:
-        self._signal = Signal()
-        self._changed()
-
-    def receivers(self, cls: type) -> tuple[Receiver, ...]:
-        found = self._by_class.get(cls)
-        if found is None:
-            with self._lock:  # blinker keeps no order and knows no subclasses
-                matching: set[Any] = {r for base in cls.__mro__ for r in self._signal.receivers_for(base)}
-                found = self._by_class[cls] = tuple(sorted(matching, key=attrgetter("order")))
-        return found
-
-    def _changed(self) -> None:
-        self._by_class = {}
-        self.size = len(self._signal.receivers)
 
 
 class Audience:
@@ -81,19 +41,22 @@ class Audience:
     def listening(self) -> bool:
         return bool(self._shared.size or self._scoped)
 
-    def receivers(self, cls: type) -> tuple[Receiver, ...]:
+    def receivers(self, cls: type) -> Receivers | None:
         found = self._shared.receivers(cls)
         for registry in self._scoped:
-            found += registry.receivers(cls)
+            if more := registry.receivers(cls):
+                found = found + more if found else more
         return found
 
-    def deliver(self, receivers: tuple[Receiver, ...], source: object, event: "BaseEvent") -> None:
-        for receiver in receivers:
-            if isinstance(receiver, Handler):
-                lane = self._async_lane if receiver.is_async else self._sync_lane
-                lane = lane or self._open_lane(threaded=not receiver.is_async)
-                self._places[lane] = lane.put((receiver, source, event, self._context))
-            else:
+    def deliver(self, receivers: Receivers, source: object, batch: "Sequence[BaseEvent]") -> None:
+        if receivers.awaited:
+            lane = self._async_lane or self._open_lane(threaded=False)
+            self._places[lane] = lane.put((receivers.awaited, source, batch, self._context))
+        if receivers.threaded:
+            lane = self._sync_lane or self._open_lane(threaded=True)
+            self._places[lane] = lane.put((receivers.threaded, source, batch, self._context))
+        for receiver in receivers.immediate:
+            for event in batch:
                 receiver(event)
 
     async def catch_up(self) -> None:
@@ -125,7 +88,7 @@ class EventBus:
 
         def register(function: F) -> F:
             registry = (self._shared, *self._scopes.get())[-1]
-            known = [r for cls in classes for r in registry.receivers(cls) if _calls(r, function)]
+            known = [handler for cls in classes for handler in registry.handlers_calling(function, cls)]
             registry.connect(known[0] if known else Handler(function), classes)
             return function
 
@@ -134,9 +97,8 @@ class EventBus:
     def off(self, cls: "type[BaseEvent]", function: Callable[..., Any]) -> None:
         """Remove a handler that hears `cls`."""
         for registry in (self._shared, *self._scopes.get()):
-            for receiver in registry.receivers(cls):
-                if _calls(receiver, function):
-                    registry.disconnect(receiver)
+            for handler in registry.handlers_calling(function, cls):
+                registry.disconnect(handler)
 
     @contextmanager
     def scoped_handlers(self) -> Iterator[None]:
@@ -175,7 +137,8 @@ class EventBus:
             scope.adopt(source, event)
         elif running_loop():
             audience = Audience(self)
-            audience.deliver(audience.receivers(type(event)), source, event)
+            if receivers := audience.receivers(type(event)):
+                audience.deliver(receivers, source, (event,))
         else:
             asyncio.run(self._emit_and_flush(source, event))
 
@@ -203,28 +166,23 @@ class EventBus:
         """Wait for this loop's runs and their handlers. Runs still going after `timeout` seconds are cancelled."""
         loop = asyncio.get_running_loop()
 
-        def tasks() -> "list[asyncio.Task[Any]]":
-            return [run.task for run in self.runs() if run.loop is loop]
+        def going() -> "list[Run]":
+            return [run for run in self.runs() if run.loop is loop]
 
         try:
             async with asyncio.timeout(timeout):
-                while running := tasks():
-                    await asyncio.wait(running)
+                while runs := going():
+                    await asyncio.wait([run.task for run in runs])
                 await self.flush()
         except TimeoutError:
-            if running := tasks():
-                for run in self.runs():
-                    if run.loop is loop:
-                        run.cancel()
-                await asyncio.wait(running)
+            if late := going():
+                for run in late:
+                    run.cancel()
+                await asyncio.wait([run.task for run in late])
 
     def own(self, run: "Run") -> None:
         self._runs[run] = None
         run.task.add_done_callback(lambda _: self._runs.pop(run))
-
-
-def _calls(receiver: Receiver, function: Callable[..., Any]) -> bool:
-    return isinstance(receiver, Handler) and receiver.function == function
 
 
 def _event_classes(classes: tuple[Any, ...]) -> "tuple[type[BaseEvent], ...]":

@@ -4,14 +4,16 @@ import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from time import time
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 from crewrt import events
+from crewrt.events.building import template_of
 from crewrt.threads import running_loop
 from crewrt.usage import Charge
 
 if TYPE_CHECKING:
-    from crewrt.events.bus import Receiver
+    from crewrt.events.registry import Receivers
     from crewrt.runtime.run import Run
 
 TextKind = Literal["text", "reasoning"]
@@ -42,9 +44,9 @@ class Pieces:
         return events.LLMStreamChunkEvent if self.kind == "text" else events.LLMThinkingChunkEvent
 
     def as_events(self) -> "list[events.BaseEvent]":
-        cls, place = self.event_class(), {**self.scope.place(), "call_id": self.scope.call_id}
-        build = events.build_event
-        return [build(cls, place, {"chunk": text}, seq) for seq, text in enumerate(self.texts, self.first_seq)]
+        template, scope = template_of(self.event_class()), self.scope
+        shared, build = {**template.defaults, **scope.place(), "call_id": scope.call_id, "time": time()}, template.build
+        return [build({**shared, "chunk": text, "seq": seq}) for seq, text in enumerate(self.texts, self.first_seq)]
 
 
 class Observer(Protocol):
@@ -162,7 +164,9 @@ class Scope:
         run.seq += 1
         receivers = run.audience.receivers(cls)
         if receivers or self.observers:
-            self._deliver(receivers, self.source, events.build_event(cls, self.place(), fields, run.seq))
+            template = template_of(cls)
+            event = template.build({**template.defaults, **self.place(), **fields, "seq": run.seq, "time": time()})
+            self._deliver(receivers, self.source, event)
 
     def adopt(self, source: object, event: "events.BaseEvent") -> None:
         """Emit a user's own event as one of this step's, from any thread."""
@@ -173,10 +177,11 @@ class Scope:
         event = event.model_copy(update={"seq": self.run.seq, **self.place()})
         self._deliver(self.run.audience.receivers(type(event)), source, event)
 
-    def _deliver(self, receivers: "tuple[Receiver, ...]", source: object, event: "events.BaseEvent") -> None:
+    def _deliver(self, receivers: "Receivers | None", source: object, event: "events.BaseEvent") -> None:
         for observer in self.observers:
             observer.hear(event)
-        self.run.audience.deliver(receivers, source, event)
+        if receivers:
+            self.run.audience.deliver(receivers, source, (event,))
 
     async def publish(self, kind: TextKind, texts: Sequence[str], *, wait: bool = True) -> None:
         """Send text to the streams and the bus, then `wait` until the streams have room for more."""
@@ -184,9 +189,7 @@ class Scope:
         pieces = Pieces(self, kind, texts, run.seq + 1)
         run.seq += len(texts)
         if run.audience.listening() and (receivers := run.audience.receivers(pieces.event_class())):
-            source = self.source
-            for event in pieces.as_events():
-                run.audience.deliver(receivers, source, event)
+            run.audience.deliver(receivers, self.source, pieces.as_events())
         for reader in self.readers:
             reader.take(pieces)
         for reader in self.readers if wait else ():
