@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 class Ask(Step[Any]):
     advice: ClassVar[str]
     """What to do when the request is too long."""
+    _calls = 0
 
     def __init__(self, work: "Work[Any]", label: str, request: list[str], *, is_answer: bool) -> None:
         """Only an answer is streamed and takes the structure. The others are notes on the way to it."""
@@ -37,17 +38,15 @@ class Ask(Step[Any]):
             {"role": "user", "content": "\n\n".join(self.request)},
         ]
         tries = self.work.mapper.max_output_retries + 1
-        for attempt in range(tries):
-            call, reply = await self._ask(messages, model, attempt)
-            is_cut = reply.finish_reason == "length"
+        for _ in range(tries):
+            call, reply = await self._ask(messages, model)
             if model is None:
-                self.work.cut_short += [self.label] * is_cut
                 return reply.text
             try:
                 value = parse_answer(reply.text, model)
                 return value.root if isinstance(value, Shaped) else value
             except OutputValidationError as error:
-                problem = f"{error}{' (the token limit cut it off)' if is_cut else ''}"
+                problem = str(error)
             if self.readers and not (call.withheld or call.replayed):
                 call.withdraw()
             messages += [reply.message(), {"role": "user", "content": prompts.FIX_STRUCTURE.format(problem=problem)}]
@@ -57,19 +56,27 @@ class Ask(Step[Any]):
             raw=reply.text,
         )
 
-    async def _ask(
-        self, messages: list[Message], model: type[BaseModel] | None, attempt: int
-    ) -> tuple[ModelCall, Reply]:
+    async def _ask(self, messages: list[Message], model: type[BaseModel] | None) -> tuple[ModelCall, Reply]:
+        """Only a whole reply is returned."""
         # The default policy never shortens a request, which would drop some of the document.
         call = ModelCall(self.work.mapper.model, Conversation(messages))
-        call.output, call.aside, call.iteration = schema_of(model) if model else None, not self.is_answer, attempt
+        call.output, call.aside, call.iteration = schema_of(model) if model else None, not self.is_answer, self._calls
+        self._calls += 1
         try:
-            reply = await call.perform(self, f"llm:{attempt}")
+            reply = await call.perform(self, f"llm:{call.iteration}")
         except ContextWindowError as error:
             raise ContextWindowError(f"{self._where} is too long for {call.label}. {self.advice} {error}") from None
-        if reply.refusal and not reply.text.strip():
-            raise LLMRefusalError(f"{call.label} gave no answer for {self._where}: {reply.refusal}")
-        return call, reply
+        if not reply.refusal and reply.finish_reason != "length":
+            return call, reply
+        if call.replayed:  # it ended an earlier attempt, and the model or its settings may have changed since
+            return await self._ask(messages, model)
+        if reply.refusal:
+            raise LLMRefusalError(f"{call.label} gave no whole answer for {self._where}: {reply.refusal}")
+        raise OutputValidationError(
+            f"The token limit of {call.label} cut off its answer for {self._where}. Raise the LLM's max_tokens or use "
+            f"another model; a checkpointed run then resumes with its finished chunks. Or start anew: {self.advice}",
+            raw=reply.text,
+        )
 
     @property
     def _where(self) -> str:

@@ -2,15 +2,16 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Iterator
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Set
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from crewrt.definition import warn_user
 from crewrt.documents.output import MapOutput, ReduceOutput, ReduceState, StopReason
 from crewrt.documents.steps import Ask, Digest, Merge
 from crewrt.documents.templates import MERGE, tagged
@@ -38,7 +39,6 @@ class Work(Step[T]):
     def __init__(self, job: "Job[T]") -> None:
         self.job, self.mapper, self.label = job, job.mapper, job.run_name
         self.locations: list[str] = []
-        self.cut_short: list[str] = []
 
     @property
     def known_fingerprint(self) -> str | None:
@@ -62,16 +62,10 @@ class Work(Step[T]):
             self._upcoming = await in_thread(self._read)
             if self._upcoming is None:
                 raise DocumentError(f"{self.label} has no text.")
-            result = await self.work()
+            return await self.work()
         finally:
             with suppress(ValueError):  # a cancelled run's thread may still be reading; the file closes after it
                 self._chunks.close()
-        if self.cut_short:
-            warn_user(
-                f"The model's token limit cut off {len(self.cut_short)} of the digests of {self.label}, first at "
-                f"{self.cut_short[0]}. Raise the LLM's max_tokens, or lower the loader's size."
-            )
-        return result
 
     async def _check_unchanged(self, digest: str) -> None:
         """Record an empty step whose input is the document's hash, so that a resume compares the two."""
@@ -223,11 +217,13 @@ def _as_text(value: Any) -> str:
 
 def _in_order(value: Any) -> Any:
     """A set's order differs between processes, which would change a resumed run's prompts."""
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=repr)
+    if isinstance(value, Set):
+        return sorted(map(_in_order, value), key=repr)
     if isinstance(value, BaseModel):  # one that holds no set keeps its own way of becoming JSON
-        fields = value.model_dump(by_alias=True)
-        return value if (ordered := _in_order(fields)) == fields else ordered
-    if isinstance(value, dict):
+        dumped = value.model_dump(by_alias=True)
+        return value if (ordered := _in_order(dumped)) == dumped else ordered
+    if is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, Mapping):
         return {key: _in_order(item) for key, item in value.items()}
-    return [_in_order(item) for item in value] if isinstance(value, list | tuple) else value
+    return [_in_order(item) for item in value] if isinstance(value, list | tuple | deque) else value

@@ -1,12 +1,21 @@
 import asyncio
 import re
 import signal
+from collections import deque
+from dataclasses import dataclass
 
 import pytest
 from pydantic import BaseModel
 
 from crewrt.documents import TEMPLATES, DocumentError, FileLoader, MapLLM, StringLoader
-from crewrt.errors import ConfigurationError, ContextWindowError, LLMError, OutputValidationError, ResumeMismatchError
+from crewrt.errors import (
+    ConfigurationError,
+    ContextWindowError,
+    LLMError,
+    LLMRefusalError,
+    OutputValidationError,
+    ResumeMismatchError,
+)
 from crewrt.testing import ScriptedLLM
 from tests.builders import agent, chunks_of, spawn, until
 from tests.model_server import HANG, Chat, Raw, failure
@@ -115,8 +124,10 @@ async def test_only_the_top_of_a_tree_takes_the_structure():
 
 
 async def test_text_is_never_dropped_silently(server):
-    with pytest.warns(UserWarning, match="cut off 1 of the digests"):
-        await MapLLM(lines(1), llm=server.script(Chat("half", finish="length")).llm()).map("Repeat.")
+    with pytest.raises(OutputValidationError, match="cut off"):  # what came holds a value that fits
+        await MapLLM(lines(1), llm=server.script(Chat('{"n": 1} {"n', finish="length")).llm()).map(
+            "Count.", response_format=Count
+        )
     with pytest.raises(ContextWindowError, match=r"line 1 is too long.*loader's size"):
         await MapLLM(lines(1), llm=ScriptedLLM([ContextWindowError("full")])).map("Repeat.")
     with pytest.raises(DocumentError, match="no text"):
@@ -228,13 +239,44 @@ async def test_a_reduce_prompt_is_followed_for_a_document_of_one_chunk_too():
     assert (output.pydantic, "".join(chunk.content for chunk in chunks)) == (Count(n=2), '{"n": 2}')
 
 
-async def test_a_set_in_an_accumulated_model_is_shown_in_an_order_that_any_process_repeats():
-    class Seen(BaseModel):
-        names: set[str]
+@pytest.mark.parametrize(
+    ("finish", "error", "said"),
+    [("length", OutputValidationError, "line 2.*max_tokens"), ("content_filter", LLMRefusalError, "line 2.*filter")],
+)
+async def test_half_a_digest_fails_the_run_and_a_resume_asks_for_it_again(server, checkpoint, finish, error, said):
+    server.script(echo, Chat("half", finish=finish), Chat("half", finish=finish), echo)
+    mapper = MapLLM(lines(3), llm=server.llm(), checkpoint=checkpoint, max_concurrency=1)
+    for how in ("run_id", "resume"):
+        with pytest.raises(error, match=said):
+            await mapper.map("Repeat.", **{how: "r"})
 
+    assert await mapper.map("Repeat.", resume="r") == await mapper.map("Repeat.", resume="r") == ["w0", "w1", "w2"]
+    assert list(map(echo, server.requests)) == ["w0", "w1", "w1", "w1", "w2"]
+
+
+class Seen(BaseModel):
+    names: set[str]
+
+
+@dataclass(frozen=True)
+class Held:
+    value: object
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda names: Seen(names=names),
+        lambda names: Held(set(names)),
+        lambda names: {"a": deque([Held(Seen(names=names))])},
+        lambda names: {Held(frozenset(names[:10])), Held(frozenset(names[10:]))},
+    ],
+    ids=["model", "dataclass", "nested", "sets in a set"],
+)
+async def test_an_accumulated_set_is_shown_in_an_order_that_any_process_repeats(holding):
     llm = ScriptedLLM(["ok"])
     names = [f"n{number:02}" for number in range(20)]
 
-    await MapLLM(lines(1), llm=llm).reduce("List.", "Add.", callback=lambda *_: None, initial=Seen(names=names))
+    await MapLLM(lines(1), llm=llm).reduce("List.", "Add.", callback=lambda *_: None, initial=holding(names))
 
     assert re.findall(r"n\d\d", llm.requests[0].messages[-1]["content"]) == names
