@@ -14,7 +14,7 @@ from pydantic import Field, SecretStr, model_validator
 
 from crewrt.definition import Definition
 from crewrt.errors import ConfigurationError
-from crewrt.knowledge.reading import open_text, pdf_pages, reading
+from crewrt.knowledge.reading import open_text, reading
 
 Unit = Literal["lines", "paragraphs", "pages", "tokens", "characters"]
 Line = tuple[str, int]
@@ -103,6 +103,8 @@ class FileLoader(Loader):
 
     path: Path
     password: SecretStr | None = None
+    skip_picture_pages: bool = False
+    """Read a PDF although some of its pages have a picture and no text."""
     is_pdf: bool
 
     def __init__(self, path: str | Path, by: Unit = "tokens", size: int | None = None, **options: Any) -> None:
@@ -116,10 +118,13 @@ class FileLoader(Loader):
 
     def _lines(self, longest: int) -> Iterator[Line]:
         if self.is_pdf:
+            from crewrt.knowledge.pdf import pdf_pages
+
             password = self.password.get_secret_value() if self.password else None
-            for page, text in enumerate(pdf_pages(self.path, password), 1):
-                for line, _ in _lines_of(io.StringIO(text + "\n", newline=None), longest, paged=False):
-                    yield line, page
+            for page, text in enumerate(pdf_pages(self.path, password, skip_pictures=self.skip_picture_pages), 1):
+                if text.strip():  # else it would be cited with the next one
+                    for line, _ in _lines_of(io.StringIO(text + "\n", newline=None), longest, paged=False):
+                        yield line, page
         else:
             with open_text(self.path) as file:
                 yield from _lines_of(file, longest, self._is_paged)

@@ -149,13 +149,15 @@ class TextFileKnowledgeSource(BaseFileKnowledgeSource):
 
 class PDFKnowledgeSource(BaseFileKnowledgeSource):
     password: SecretStr | None = None
+    skip_picture_pages: bool = False
 
     if TYPE_CHECKING:
 
         def __init__(self, first: Any = None, /, **fields: Any) -> None: ...
 
     def _loader(self, path: Path) -> FileLoader:
-        return super()._loader(path).model_copy(update={"is_pdf": True, "password": self.password})
+        options = {"is_pdf": True, "password": self.password, "skip_picture_pages": self.skip_picture_pages}
+        return super()._loader(path).model_copy(update=options)
 
 
 class JSONKnowledgeSource(BaseFileKnowledgeSource):

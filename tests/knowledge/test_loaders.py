@@ -91,8 +91,31 @@ def test_a_pdf_is_cited_by_page_however_it_is_cut(tmp_path):
 def test_a_scanned_pdf_says_so(tmp_path):
     with pytest.raises(DocumentError, match=r"scanned.*OCR"):
         cut(FileLoader(write_pdf(tmp_path / "a.pdf", SCAN, SCAN)))
-    with pytest.warns(UserWarning, match="scanned pages.*left out: 2"):
-        assert cut(FileLoader(write_pdf(tmp_path / "b.pdf", "Cover", SCAN), "pages")) == [("Cover\n", "page 1")]
+
+
+@pytest.mark.parametrize(
+    "picture",
+    [SCAN, b"/Image Do", b"/Im#61ge Do", b"/X0 Do", b"0 0 m 1 1 l f " * 1000],
+    ids=["inline", "image", "escaped", "in a form", "outlines"],
+)
+def test_pages_that_are_only_a_picture_are_refused_before_any_chunk_unless_skipped(tmp_path, picture):
+    path = write_pdf(tmp_path / "a.pdf", "One", "Two", picture, "", picture, forms=[b"/Image Do"])
+
+    with pytest.raises(DocumentError, match=r"no text on pages 3, 5, .*cover.*skip_picture_pages=True.*OCR"):
+        next(FileLoader(path, "pages").chunks())
+    assert cut(FileLoader(path, "pages", skip_picture_pages=True)) == [("One\n", "page 1"), ("Two\n", "page 2")]
+
+
+def test_blank_pages_and_pictures_beside_text_are_fine(tmp_path):
+    path = write_pdf(tmp_path / "a.pdf", b"", b"0 0 612 792 re S", b"/Image Do /X0 Do", forms=["Caption"])
+
+    assert [(text.strip(), at) for text, at in cut(FileLoader(path, "pages"))] == [("Caption", "page 3")]
+
+
+def test_text_after_thousands_of_forms_is_not_dropped(tmp_path):
+    path = write_pdf(tmp_path / "a.pdf", b"/X0 Do " * 5001 + b"/X1 Do", forms=[b"0 0 1 1 re f", "Legend"])
+
+    assert [text.strip() for text, _ in cut(FileLoader(path))] == ["Legend"]
 
 
 def test_an_encrypted_pdf_needs_its_password(tmp_path):

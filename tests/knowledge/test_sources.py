@@ -147,6 +147,9 @@ def test_a_pdf_source_gives_text_or_says_why_not(tmp_path):
         cut(PDFKnowledgeSource(locked))
     with pytest.raises(DocumentError, match="scanned"):
         cut(PDFKnowledgeSource(write_pdf(tmp_path / "b.pdf", SCAN)))
+    with pytest.raises(DocumentError, match="skip_picture_pages=True"):
+        cut(PDFKnowledgeSource(covered := write_pdf(tmp_path / "c.pdf", SCAN, "Bees fly.")))
+    assert cut(PDFKnowledgeSource(covered, skip_picture_pages=True)) == [("Bees fly.", "page 2")]
 
 
 @pytest.mark.parametrize("title", ["Prices, March 2030\n", "Exported:,today\n", "Shop,North\n\n"])
@@ -163,6 +166,7 @@ def test_a_lone_row_is_kept_whatever_empty_rows_follow(read, ending):
 
 def test_without_the_package_the_error_names_the_extra(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "pypdf", None)
+    monkeypatch.delitem(sys.modules, "crewrt.knowledge.pdf", raising=False)
     monkeypatch.setitem(sys.modules, "asyncpg", None)
 
     with pytest.raises(ConfigurationError, match=r"needs the `pdf` extra.*pip install '\.\[pdf\]'"):
