@@ -12,7 +12,8 @@ from crewrt.llm.registry import Vendor
 from crewrt.llm.schemas import closed_schema
 from crewrt.providers.failures import ErrorInReply
 from crewrt.providers.history import OPENING, calls_of, inline_data, share_out, with_legal_ids
-from crewrt.providers.http import Assembler, HttpProvider
+from crewrt.providers.http import HttpProvider
+from crewrt.providers.replies import Assembler, usage_of
 from crewrt.usage import UsageMetrics
 
 API_VERSION = "2023-06-01"
@@ -95,15 +96,8 @@ class MessagesAssembler(Assembler):
         count = self._usage.get
         read, written = count("cache_read_input_tokens", 0), count("cache_creation_input_tokens", 0)
         prompt, completion = count("input_tokens", 0) + read + written, count("output_tokens", 0)
-        return UsageMetrics(
-            total_tokens=prompt + completion,
-            prompt_tokens=prompt,
-            completion_tokens=completion,
-            cached_prompt_tokens=read,
-            cache_creation_tokens=written,
-            reasoning_tokens=count("output_tokens_details", {}).get("thinking_tokens") or 0,
-            successful_requests=1,
-        )
+        thinking = count("output_tokens_details", {}).get("thinking_tokens")
+        return usage_of(prompt, completion, cached=read, written=written, reasoning=thinking)
 
     def reply(self) -> Reply:
         if self._stop == "schema_enforcement_failed":
@@ -147,6 +141,8 @@ class Anthropic(HttpProvider):
         self._always_caches = bool(llm.prompt_caching)
         self._caches = self._always_caches or (llm.prompt_caching is None and "claude-" in model)
         self._mark = {"cache_control": {"type": "ephemeral", **({"ttl": "1h"} if llm.prompt_caching == "1h" else {})}}
+        if isinstance(given := llm.response_format, dict) and given.get("type", "").startswith("json"):  # as for OpenAI
+            self.default_output = Schema("answer", "", given.get("json_schema", {}).get("schema", {"type": "object"}))
 
     def address(self, llm: LLM, base: URL, *, stream: bool) -> URL:
         root = base.path.rstrip("/").removesuffix("/v1/messages").removesuffix("/v1")
@@ -200,6 +196,9 @@ class Anthropic(HttpProvider):
         if stream:
             body["stream"] = True
 
+    def sends_schema(self, output: Schema) -> bool:
+        return output.derive(_closed) is not None
+
     def _mark_for_cache(self, body: dict[str, Any]) -> None:
         """Mark what other conversations share, where the last request ended, and where this one does."""
         turns = body["messages"]
@@ -243,11 +242,10 @@ class Anthropic(HttpProvider):
         native = message.get("native")
         blocks: list[dict[str, Any]] = []
         if native and native["origin"] == self.origin and (text.strip() or calls):
-            layout = native.get("layout", [])  # thinking goes back signed and in its place
-            for slot, share in zip(layout, share_out(text, layout), strict=True):
+            slots, text = share_out(text, native.get("layout", []))  # thinking goes back signed and in its place
+            for slot, share in slots:
                 if slot["type"] == "text":
                     blocks += _text_blocks(share)
-                    text = text[len(share) :]
                 elif slot["type"] == "tool_use":
                     blocks, calls = blocks + calls[:1], calls[1:]
                 else:

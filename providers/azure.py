@@ -5,8 +5,9 @@ import re
 from yarl import URL
 
 from crewrt.llm.model import LLM
-from crewrt.providers.openai_chat import OpenAIChat, OpenAIStyle
+from crewrt.providers.openai_chat import OpenAIChat
 from crewrt.providers.openai_responses import OpenAIResponses
+from crewrt.providers.openai_style import OpenAIStyle
 
 DEPLOYMENT_VERSION = "2024-10-21"
 """For an address that names a deployment, since that form has no default."""

@@ -47,9 +47,10 @@ class CustomModel:
             return as_reply(result)
         texts = []
         async for text in result:
-            texts.append(text)
-            if listener is not None and text:
-                await listener("text", (text,))
+            if text:  # a vendor's stream has None in the deltas that hold no text
+                texts.append(text)
+                if listener is not None:
+                    await listener("text", (text,))
         return as_reply("".join(texts))
 
     def _arguments(self, request: Request) -> tuple[list[Any], dict[str, Any]]:
@@ -142,5 +143,6 @@ def _as_call(call: Any) -> ToolCall:
 
 
 async def _pulled_in_threads(texts: Iterator[str]) -> AsyncIterable[str]:
-    while (text := await in_thread(next, texts, None)) is not None:
+    end: Any = object()
+    while (text := await in_thread(next, texts, end)) is not end:
         yield text

@@ -7,7 +7,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from crewrt.errors import ContextWindowError, LLMAuthenticationError, LLMError, LLMRateLimitError
+from crewrt.errors import ContextWindowError, LLMAuthenticationError, LLMConnectionError, LLMError, LLMRateLimitError
 
 _NO_CREDIT = re.compile(
     r"insufficient_quota|credit_balance_exhausted|organization_usage_limit_exceeded|spend_limit_(exceeded|reached)"
@@ -39,6 +39,14 @@ class ErrorInReply(Exception):
 
     def __init__(self, body: Any) -> None:
         self.body = body
+
+
+def cut_off(who: str) -> LLMConnectionError:
+    return LLMConnectionError(
+        f"The reply from {who} was cut off before its end. Try again, or raise max_retries; "
+        "if it keeps happening, check for a proxy that closes long responses.",
+        retryable=True,
+    )
 
 
 def provider_error(who: str, status: int, headers: Mapping[str, str], body: Any, key_hint: str) -> LLMError:
@@ -97,7 +105,7 @@ def _retry_after(headers: Mapping[str, str], body: str) -> float | None:
         with suppress(KeyError, ValueError):
             if (seconds := float(headers[name]) * scale) > 0:
                 return seconds
-    with suppress(KeyError, ValueError):
+    with suppress(KeyError, OverflowError, ValueError):
         return max(parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(), 0)
     in_body = re.search(r"'retryDelay': '(\d+(?:\.\d+)?)s'", body)
     return float(in_body[1]) if in_body else None

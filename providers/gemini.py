@@ -12,7 +12,8 @@ from crewrt.llm.messages import Listener, Message, Reply, Request, Schema, ToolC
 from crewrt.llm.model import LLM
 from crewrt.providers.failures import ErrorInReply
 from crewrt.providers.history import OPENING, UNSIGNED, calls_of, inline_data, share_out
-from crewrt.providers.http import Assembler, HttpProvider
+from crewrt.providers.http import HttpProvider
+from crewrt.providers.replies import Assembler, usage_of
 from crewrt.usage import UsageMetrics
 
 _SIGNATURE = "thoughtSignature"
@@ -79,14 +80,7 @@ class GeminiAssembler(Assembler):
         prompt = counts.get("promptTokenCount", 0) + counts.get("toolUsePromptTokenCount", 0)
         thoughts = counts.get("thoughtsTokenCount", 0)
         completion = counts.get("candidatesTokenCount", 0) + thoughts
-        return UsageMetrics(
-            total_tokens=prompt + completion,
-            prompt_tokens=prompt,
-            completion_tokens=completion,
-            cached_prompt_tokens=counts.get("cachedContentTokenCount", 0),
-            reasoning_tokens=thoughts,
-            successful_requests=1,
-        )
+        return usage_of(prompt, completion, cached=counts.get("cachedContentTokenCount"), written=0, reasoning=thoughts)
 
     def reply(self) -> Reply:
         finish = self._finish
@@ -197,7 +191,8 @@ class Gemini(HttpProvider):
         calls = [{"name": call.name, "args": call.arguments} for call in calls_of(message)]
         layout = native["layout"] if native.get("origin") == self.origin and (text or calls) else []
         parts: list[dict[str, Any]] = []
-        for slot, share in zip(layout, share_out(text, layout), strict=True):
+        slots, text = share_out(text, layout)
+        for slot, share in slots:
             signed = {_SIGNATURE: slot[_SIGNATURE]} if _SIGNATURE in slot else {}
             if "thought" in slot:
                 parts.append(slot)
@@ -205,7 +200,6 @@ class Gemini(HttpProvider):
                 parts.append({"functionCall": calls.pop(0) | ({"id": slot["call"]} if slot["call"] else {}), **signed})
             elif "length" in slot and (share or signed):
                 parts.append({"text": share, **signed})
-                text = text[len(share) :]
         parts += [{"text": text}] if text.strip() else []
         parts += [{"functionCall": call} for call in calls]
         if not any(_SIGNATURE in part for part in parts):

@@ -44,15 +44,15 @@ def calls_of(message: Message) -> list[ToolCall]:
     ]
 
 
-def share_out(text: str, layout: list[dict[str, Any]]) -> list[str]:
-    """The text of each slot. It comes from the message, since a hook may have changed it; then one slot gets all."""
+def share_out(text: str, layout: list[dict[str, Any]]) -> tuple[list[tuple[dict[str, Any], str]], str]:
+    """Each slot with its text, and what is left over. If a hook has changed the text, one slot gets all of it."""
     as_written = sum(slot.get("length", 0) for slot in layout) == len(text)
-    shares = []
+    shares, start = [], 0
     for slot in layout:
-        end = 0 if "length" not in slot else slot["length"] if as_written else len(text)
-        shares.append(text[:end])
-        text = text[end:]
-    return shares
+        end = start if "length" not in slot else start + slot["length"] if as_written else len(text)
+        shares.append((slot, text[start:end]))
+        start = end
+    return shares, text[start:]
 
 
 def inline_data(url: str) -> tuple[str, str] | None:

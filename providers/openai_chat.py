@@ -5,26 +5,25 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_core import to_json
-from yarl import URL
 
 from crewrt.errors import LLMError
 from crewrt.llm.messages import Message, Reply, Request, Schema, ToolCall
 from crewrt.llm.model import LLM
 from crewrt.llm.registry import Vendor
-from crewrt.llm.schemas import closed_schema
 from crewrt.providers.failures import ErrorInReply
 from crewrt.providers.history import UNSIGNED, with_legal_ids
-from crewrt.providers.http import Assembler, HttpProvider
+from crewrt.providers.openai_style import FILTERED, OpenAIStyle, as_format
+from crewrt.providers.replies import Assembler, usage_of
 from crewrt.usage import UsageMetrics
 
-FILTERED = "The provider's content filter stopped it."
 LONGEST_ID = 40
 
 _OPENAI_ID, _MISTRAL_ID = re.compile(f".{{1,{LONGEST_ID}}}"), re.compile(r"[A-Za-z0-9]{9}")
 _OPEN, _CLOSE = "<think>", "</think>"
 _LONGEST_LEAD = 1000
 """How much white space may come before a think block."""
-_NOT_ENFORCED = frozenset({"default", "uniqueItems", "minLength", "maxLength", "format"})
+_MOST_TESTS = 20
+"""How often a call's arguments are parsed to see if they are whole. Only `}{` inside a string makes that fail."""
 
 
 @dataclass(slots=True)
@@ -33,6 +32,19 @@ class _PartialCall:
     name: str = ""
     arguments: list[str] = field(default_factory=list)
     extra: Any = None
+    tests: int = 0
+
+    def is_followed_by(self, name: str, arguments: str) -> bool:
+        """With no id to go by, another call has another name, or opens its arguments after these are whole."""
+        if name != self.name:
+            return True
+        if not arguments.lstrip().startswith("{") or self.tests == _MOST_TESTS:
+            return False
+        last = next((piece for piece in reversed(self.arguments) if not piece.isspace()), "")
+        if not last.rstrip().endswith(("}", "null", '""')):
+            return False
+        self.tests += 1
+        return not ToolCall.parse(name, "".join(self.arguments), "-").problem
 
 
 class ChatAssembler(Assembler):
@@ -41,7 +53,7 @@ class ChatAssembler(Assembler):
         self._calls: list[_PartialCall] = []
         self._by_index: dict[Any, _PartialCall] = {}
         self._by_id: dict[str, _PartialCall] = {}
-        self._usage: Any = None
+        self._usage: dict[str, Any] = {}
         self._finish: str | None = None
         self._refusal: list[str] = []
         self._echo: dict[str, Any] = {}
@@ -56,7 +68,7 @@ class ChatAssembler(Assembler):
         choice = body["choices"][0]
         if choice.get("error"):
             raise ErrorInReply(choice)
-        self._usage = body.get("usage")
+        self._usage = body.get("usage") or {}
         self._finish = choice.get("finish_reason")
         self._read_delta(choice["message"], whole=True)
 
@@ -66,7 +78,7 @@ class ChatAssembler(Assembler):
             if type(event) is not dict:
                 continue
             if usage := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
-                self._usage = {**(self._usage or {}), **{key: n for key, n in usage.items() if n is not None}}
+                self._usage.update({key: n for key, n in usage.items() if n is not None})
             if event.get("error") or event.get("object") == "error":
                 raise ErrorInReply(event)
             for choice in event.get("choices") or ():
@@ -160,7 +172,7 @@ class ChatAssembler(Assembler):
         call = self._by_index.get(index)
         if call and call_id and call.id and call_id != call.id:
             call = self._by_id.get(call_id)
-        elif call and name and call.name and not (call_id and call.id) and _starts_another(call, name, arguments):
+        elif call and name and call.name and not (call_id and call.id) and call.is_followed_by(name, arguments):
             call = None
         if call is None or whole:
             call = _PartialCall()
@@ -175,20 +187,18 @@ class ChatAssembler(Assembler):
 
     def usage(self) -> UsageMetrics | None:
         usage = self._usage
-        if not usage or (usage.get("prompt_tokens") is None and usage.get("completion_tokens") is None):
+        if usage.get("prompt_tokens") is None and usage.get("completion_tokens") is None:
             return None
         prompt, completion = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
         read, written = usage.get("prompt_tokens_details") or {}, usage.get("completion_tokens_details") or {}
         # Gemini and xAI count thinking in the total only.
         unlisted = max((usage.get("total_tokens") or 0) - prompt - completion, 0)
-        return UsageMetrics(
-            total_tokens=prompt + completion + unlisted,
-            prompt_tokens=prompt,
-            completion_tokens=completion + unlisted,
-            cached_prompt_tokens=read.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0,
-            cache_creation_tokens=read.get("cache_write_tokens") or 0,
-            reasoning_tokens=written.get("reasoning_tokens") or unlisted,
-            successful_requests=1,
+        return usage_of(
+            prompt,
+            completion + unlisted,
+            cached=read.get("cached_tokens") or usage.get("prompt_cache_hit_tokens"),
+            written=read.get("cache_write_tokens"),
+            reasoning=written.get("reasoning_tokens") or unlisted,
         )
 
     def reply(self) -> Reply:
@@ -214,35 +224,6 @@ class ChatAssembler(Assembler):
         return Reply("".join(self.text), calls, self.usage() or UsageMetrics(), finish, reasoning, refusal, native)
 
 
-def _starts_another(call: _PartialCall, name: str, arguments: str) -> bool:
-    """With no id to go by: another name, or the same one after arguments that are already whole."""
-    if name != call.name:
-        return True
-    if not arguments.lstrip().startswith("{"):
-        return False
-    so_far = "".join(call.arguments)
-    return bool(so_far.strip()) and not ToolCall.parse(name, so_far, "-").problem
-
-
-class OpenAIStyle(HttpProvider):
-    """The address and headers that Chat Completions and Responses share."""
-
-    operation: str
-
-    def address(self, llm: LLM, base: URL, *, stream: bool) -> URL:
-        root = base.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/responses")
-        if not root and not self.vendor.needs_key:  # Ollama's and vLLM's own docs give the bare host
-            root = "/v1"
-        return base.with_path(root + self.operation, keep_query=True)
-
-    def headers(self, llm: LLM, key: str) -> dict[str, str]:
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        for header, variable in (("OpenAI-Organization", "OPENAI_ORG_ID"), ("OpenAI-Project", "OPENAI_PROJECT_ID")):
-            if self.vendor.name == "openai" and (value := llm.variable(variable)):
-                headers[header] = value
-        return headers
-
-
 class OpenAIChat(OpenAIStyle):
     assembler = ChatAssembler
     operation = "/chat/completions"
@@ -256,7 +237,12 @@ class OpenAIChat(OpenAIStyle):
         self._asks_for_usage = vendor.name not in ("mistral", "cerebras") and self.takes_new_options()
 
     def serves_openai_model(self) -> bool:
-        return self.vendor.name == "openai" and (self.is_official or self.model.startswith(("gpt-", "o1", "o3", "o4")))
+        return self.vendor.name == "openai" and (
+            self.remote.is_official or self.model.startswith(("gpt-", "o1", "o3", "o4"))
+        )
+
+    def sends_schema(self, output: Schema) -> bool:
+        return self.vendor.name != "deepseek"  # it has only JSON mode
 
     def takes_new_options(self) -> bool:
         return True
@@ -300,8 +286,8 @@ class OpenAIChat(OpenAIStyle):
             if request.parallel_tool_calls is not None:
                 body["parallel_tool_calls"] = request.parallel_tool_calls
         if request.output:
-            only_json_mode = self.vendor.name == "deepseek"
-            body["response_format"] = {"type": "json_object"} if only_json_mode else request.output.derive(as_format)
+            is_sent = self.sends_schema(request.output)
+            body["response_format"] = request.output.derive(as_format) if is_sent else {"type": "json_object"}
         if stream:
             body["stream"] = True
             if self._asks_for_usage:
@@ -344,9 +330,3 @@ def _with_replies_to_results(messages: list[dict[str, Any]]) -> list[dict[str, A
 
 
 _MENDS = {"deepseek": _with_reasoning, "gemini": _with_signatures, "mistral": _with_replies_to_results}
-
-
-def as_format(output: Schema) -> dict[str, Any]:
-    strict = closed_schema(output.parameters, all_required=True, as_text=_NOT_ENFORCED)
-    spec = {"name": output.name, "schema": strict or output.parameters, "strict": strict is not None}
-    return {"type": "json_schema", "json_schema": spec}

@@ -7,8 +7,8 @@ from crewrt.llm.messages import Message, Reply, Request, Schema, ToolCall, text_
 from crewrt.llm.model import LLM
 from crewrt.providers.failures import ErrorInReply
 from crewrt.providers.history import share_out, with_legal_ids
-from crewrt.providers.http import Assembler
-from crewrt.providers.openai_chat import FILTERED, OpenAIStyle, as_format
+from crewrt.providers.openai_style import FILTERED, OpenAIStyle, as_format
+from crewrt.providers.replies import Assembler, usage_of
 from crewrt.usage import UsageMetrics
 
 _LEGAL_ID = re.compile(r".{1,64}")
@@ -58,16 +58,13 @@ class ResponsesAssembler(Assembler):
     def usage(self) -> UsageMetrics | None:
         if not (usage := self._response.get("usage")):
             return None
-        prompt, completion = usage.get("input_tokens") or 0, usage.get("output_tokens") or 0
         read, written = usage.get("input_tokens_details") or {}, usage.get("output_tokens_details") or {}
-        return UsageMetrics(
-            total_tokens=prompt + completion,
-            prompt_tokens=prompt,
-            completion_tokens=completion,
-            cached_prompt_tokens=read.get("cached_tokens") or 0,
-            cache_creation_tokens=read.get("cache_write_tokens") or 0,
-            reasoning_tokens=written.get("reasoning_tokens") or 0,
-            successful_requests=1,
+        return usage_of(
+            usage.get("input_tokens") or 0,
+            usage.get("output_tokens") or 0,
+            cached=read.get("cached_tokens"),
+            written=read.get("cache_write_tokens"),
+            reasoning=written.get("reasoning_tokens"),
         )
 
     def reply(self) -> Reply:
@@ -167,7 +164,8 @@ class OpenAIResponses(OpenAIStyle):
         items: list[dict[str, Any]] = []
         waiting: list[dict[str, Any]] = []  # reasoning is refused without the item that followed it
         has_reasoning = False  # and an item's id is refused without the reasoning before it
-        for slot, share in zip(layout, share_out(text, layout), strict=True):
+        slots, text = share_out(text, layout)
+        for slot, share in slots:
             if slot["type"] == "reasoning":
                 waiting.append(slot)
                 continue
@@ -175,7 +173,6 @@ class OpenAIResponses(OpenAIStyle):
                 has_reasoning = has_reasoning or bool(waiting)
                 ids = {"id": slot["id"]} if has_reasoning and "id" in slot else {}
                 items += [*waiting, _as_output(share, slot, ids) if share else {**calls.pop(0), **ids}]
-                text = text[len(share) :]
             waiting = []
         if items:  # OpenRouter puts other vendors' signatures last, and names their format
             items += [slot for slot in waiting if "format" in slot and not slot["format"].startswith("openai")]

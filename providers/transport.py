@@ -5,6 +5,7 @@ than all the rest of a model call, and its cookies and redirects are things that
 """
 
 import asyncio
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import Context
@@ -13,7 +14,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from aiohttp.connector import Connection
-from aiohttp.http import HttpProcessingError, RawResponseMessage
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from crewrt.resources import loop_resources
@@ -22,15 +23,23 @@ CONNECT_TIMEOUT = 30.0
 READ_SIZE = 2**16
 
 TransportError = (aiohttp.ClientError, HttpProcessingError, OSError)
+_NOT_BEGUN: Any = None
+
+
+class OverdueError(TimeoutError):
+    """The whole exchange took too long."""
 
 
 class Exchange:
-    """A response whose body is still to be read. The `with` block frees the connection, or closes it if unfinished."""
+    """A request that is under way. The `with` block frees the connection, or closes it if unfinished."""
 
-    __slots__ = ("_connection", "content", "headers", "status")
+    __slots__ = ("_connection", "_is_overdue", "_pool", "content", "headers", "status")
+    status: int
+    headers: Mapping[str, str]
 
-    def __init__(self, connection: Connection, head: RawResponseMessage, content: aiohttp.StreamReader) -> None:
-        self._connection, self.status, self.headers, self.content = connection, head.code, head.headers, content
+    def __init__(self, pool: "_Pool", connection: Connection) -> None:
+        self._pool, self._connection, self._is_overdue = pool, connection, False
+        self.content: aiohttp.StreamReader = _NOT_BEGUN
 
     async def let_data_gather(self, seconds: float) -> None:
         """Leave what arrives with the system for a moment, so that it costs one wake-up and one read."""
@@ -41,20 +50,36 @@ class Exchange:
             if not transport.is_closing():
                 transport.resume_reading()
 
+    def expire(self) -> None:
+        """Breaking the connection wakes the reader, whatever it waits for."""
+        if self.content is _NOT_BEGUN or not self.content.is_eof():
+            self._is_overdue = True
+            self._break()
+
+    def _break(self) -> None:
+        if self._connection.transport is not None:
+            self._connection.transport.abort()  # closing would first finish sending the request
+
     def __enter__(self) -> "Exchange":
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._pool.deadlines.pop(self, None)
         # A connection with unread data may have stopped reading, and would hang its next user.
-        if self.content.at_eof():
+        if self.content is not _NOT_BEGUN and self.content.at_eof():
             self._connection.release()
         else:
-            _abort(self._connection)
+            self._break()
+            self._connection.close()
+        if self._is_overdue and isinstance(error, Exception | None):
+            raise OverdueError
 
 
 class Endpoint:
-    def __init__(self, url: URL, headers: Mapping[str, str], timeout: float | None) -> None:
-        self.timeout = timeout
+    def __init__(
+        self, url: URL, headers: Mapping[str, str], timeout: float | None, total_timeout: float | None
+    ) -> None:
+        self._timeout, self._total_timeout = timeout, total_timeout
         self._url, self._headers = url, headers
         self._connect_timeout = aiohttp.ClientTimeout(sock_connect=min(CONNECT_TIMEOUT, timeout or CONNECT_TIMEOUT))
         self._request: aiohttp.ClientRequest | None = None
@@ -62,14 +87,17 @@ class Endpoint:
 
     async def post(self, body: bytes) -> Exchange:
         resources = loop_resources()
-        pool = resources.get(_new_pool, _new_pool, aiohttp.TCPConnector.close)
+        pool = resources.get(_Pool, _Pool, _Pool.shut)
         if self._request is None:
             proxy = proxy_for(self._url)
             self._request = aiohttp.ClientRequest(
                 "POST", self._url, headers=self._headers, proxy=proxy, loop=resources.loop
             )
         connection = await pool.connect(self._request, [], self._connect_timeout)
+        exchange = Exchange(pool, connection)
         try:
+            if self._total_timeout:
+                pool.watch(exchange, self._total_timeout)
             protocol, transport = connection.protocol, connection.transport
             if protocol is None or transport is None:
                 raise aiohttp.ServerDisconnectedError
@@ -77,26 +105,51 @@ class Endpoint:
                 self._head = _write_head(self._request)
             with suppress(AttributeError):
                 transport.max_size = READ_SIZE  # type: ignore[attr-defined]  # the default costs an mmap a read
-            protocol.set_response_params(read_until_eof=True, read_timeout=self.timeout, read_bufsize=READ_SIZE)
+            protocol.set_response_params(read_until_eof=True, read_timeout=self._timeout, read_bufsize=READ_SIZE)
             transport.write(b"%b%d\r\n\r\n%b" % (self._head, len(body), body))
             del body  # the wait for a model is long, and a thousand runs may be in it
             protocol.start_timeout()
             head, content = await protocol.read()
             while head.code < 200:
                 head, content = await protocol.read()
-        except BaseException:
-            _abort(connection)
+        except BaseException as error:
+            exchange.__exit__(None, error, None)
             raise
-        return Exchange(connection, head, content)
-
-
-def _abort(connection: Connection) -> None:
-    if connection.transport is not None:
-        connection.transport.abort()  # closing would first finish sending the request
-    connection.close()
+        exchange.status, exchange.headers, exchange.content = head.code, head.headers, content
+        return exchange
 
 
 class _Pool(aiohttp.TCPConnector):
+    """One alarm serves the deadlines of all requests, since a timer for each would slow them all."""
+
+    def __init__(self) -> None:
+        super().__init__(limit=0)  # a cap would queue runs behind each other
+        self.deadlines: dict[Exchange, float] = {}
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
+
+    def watch(self, exchange: Exchange, seconds: float) -> None:
+        deadline = self.deadlines[exchange] = self._loop.time() + seconds
+        if deadline < self._alarm_at:
+            self._set_alarm(deadline)
+
+    async def shut(self) -> None:
+        self._set_alarm(math.inf)
+        await self.close()
+
+    def _set_alarm(self, when: float) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._alarm_at = when
+        self._alarm = self._loop.call_at(when, self._ring, context=Context()) if when < math.inf else None
+
+    def _ring(self) -> None:
+        now = max(self._loop.time(), self._alarm_at)
+        for exchange in [exchange for exchange, deadline in self.deadlines.items() if deadline <= now]:
+            del self.deadlines[exchange]
+            exchange.expire()
+        self._set_alarm(min(self.deadlines.values(), default=math.inf))
+
     async def _create_connection(self, *args: Any, **kwargs: Any) -> Any:
         """A socket keeps the context that it was opened in, and with it that run and all its messages."""
         opening = asyncio.create_task(super()._create_connection(*args, **kwargs), context=Context())
@@ -106,10 +159,6 @@ class _Pool(aiohttp.TCPConnector):
             if opening.done() and not opening.cancelled() and opening.exception() is None:
                 opening.result().close()
             raise
-
-
-def _new_pool() -> aiohttp.TCPConnector:
-    return _Pool(limit=0)  # a cap would queue runs behind each other
 
 
 def _write_head(request: aiohttp.ClientRequest) -> bytes:

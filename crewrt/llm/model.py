@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Unpack
 from pydantic import BaseModel, Field, InstanceOf, SecretStr, ValidationInfo, field_validator, model_validator
 
 from crewrt.definition import Definition
-from crewrt.errors import ConfigurationError, LLMConfigurationError
+from crewrt.errors import ConfigurationError, LLMConfigurationError, LLMRefusalError, OutputValidationError
 from crewrt.llm import registry
 from crewrt.llm.call import ModelCall
 from crewrt.llm.limits import Quota, RateLimiter
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 Messages = str | Sequence[Mapping[str, Any]]
 Rate = Annotated[int, Field(ge=1)] | InstanceOf[RateLimiter] | None
 
-_INHERITED = ("environment", "max_retries", "response_format", "timeout")
+_INHERITED = ("environment", "max_retries", "response_format", "timeout", "total_timeout")
 """What a fallback that is given by name takes from its `LLM`. Other settings may not suit another model."""
 
 
@@ -56,6 +56,8 @@ class LLM(Definition):
     vision: bool | None = None
     timeout: float | None = Field(default=600, gt=0)
     """The longest silence from the server, in seconds."""
+    total_timeout: float | None = Field(default=7200, gt=0)
+    """The longest that one request may take, in seconds, however steadily its reply arrives."""
     max_retries: int = Field(default=2, ge=0)
     default_headers: dict[str, SecretStr] = Field(default={}, alias="extra_headers", exclude=True)
     extra_body: dict[str, Any] = Field(default={}, alias="additional_params", exclude=True)
@@ -170,8 +172,17 @@ class LLM(Definition):
         return await outcome(start(call, host, self.model))  # type: ignore[no-any-return]
 
     async def acall(self, messages: Messages) -> str:
-        """The text of one reply."""
-        return (await self.complete(messages)).text
+        """The text of one reply. Text alone can't show that it is unfinished, so such a reply raises."""
+        reply = await self.complete(messages)
+        if reply.refusal:
+            raise LLMRefusalError(f"{self.model} gave no whole answer: {reply.refusal}")
+        if reply.finish_reason == "length":
+            raise OutputValidationError(
+                f"The token limit of {self.model} cut off its answer. Raise max_tokens, or take the part that came "
+                "with (await llm.complete(...)).text.",
+                raw=reply.text,
+            )
+        return reply.text
 
     def call(self, messages: Messages) -> str:
         """`acall` for code that is not async."""

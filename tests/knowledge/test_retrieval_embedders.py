@@ -40,14 +40,14 @@ async def test_an_endpoint_in_crewais_form_is_used_and_retried(endpoint, provide
 
 
 async def test_a_refused_key_is_explained_and_not_repeated(endpoint, monkeypatch):
-    memory = Memory(embedder="openai/small")
+    memory = Memory(embedder={"provider": "openai", "config": {"headers": {"X-Token": "secret-token"}}})
     monkeypatch.setenv("OPENAI_BASE_URL", str(endpoint.make_url("/v1")))
     monkeypatch.setenv("OPENAI_API_KEY", "secret-key")
-    endpoint.failures.append((401, "Bad key secret-key"))
+    endpoint.failures.append((401, "Bad key secret-key or secret-token"))
 
     with pytest.raises(LLMError, match="OPENAI_API_KEY") as caught:
         await memory.recall("cat")
-    assert "secret-key" not in str(caught.value)
+    assert "secret-" not in str(caught.value)
     assert len(endpoint.seen) == 1
 
 

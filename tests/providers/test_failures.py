@@ -6,11 +6,18 @@ import json
 import logging
 import socket
 import traceback
+from contextlib import closing, suppress
 
 import pytest
 
 from crewrt import LLM, LLMError
-from crewrt.errors import LLMAuthenticationError, LLMConnectionError, LLMRateLimitError
+from crewrt.errors import (
+    LLMAuthenticationError,
+    LLMConnectionError,
+    LLMRateLimitError,
+    LLMRefusalError,
+    OutputValidationError,
+)
 from tests.builders import agent, chunks_of, crew
 from tests.model_server import DONE, DROP, HANG, KEY, Chat, Raw, delta, failure, sse
 
@@ -162,3 +169,61 @@ async def test_a_proxy_from_the_environment_is_used(server, monkeypatch):
 
     assert (reply.text, server.headers[0]["Host"]) == ("through", "model.invalid")
     assert server.headers[0]["Proxy-Authorization"].startswith("Basic ")
+
+
+@pytest.mark.parametrize(
+    ("start", "drip"),
+    [
+        (b"HTTP/1.1 200 OK\r\n\r\n", delta(content="a").encode()),
+        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n", b"1\r\n \r\n"),
+        (b"HTTP/1.1 200 OK\r\nX-Slow: ", b"a"),
+        (b"", b"HTTP/1.1 102 Processing\r\n\r\n"),
+    ],
+    ids=["text", "padding", "header", "interim"],
+)
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_reply_that_trickles_is_ended_and_not_retried(start, drip, stream):
+    handlers = []
+
+    async def trickle(reader, writer):
+        handlers.append(asyncio.current_task())
+        with closing(writer), suppress(ConnectionError):
+            writer.write(start)
+            while True:
+                writer.write(drip)
+                await writer.drain()
+                await asyncio.sleep(0.02)
+
+    async with await asyncio.start_server(trickle, "127.0.0.1") as slow:
+        llm = LLM("vllm/m", base_url=f"http://127.0.0.1:{slow.sockets[0].getsockname()[1]}", total_timeout=0.1)
+        with pytest.raises(LLMConnectionError, match=r"after 0\.1 s.*total_timeout"):
+            await llm.complete("Hi", stream=stream)
+        assert len(await asyncio.gather(*handlers)) == 1
+
+
+async def test_each_request_has_its_own_deadline(server):
+    server.script(Raw([HANG]))
+    patient = asyncio.create_task(server.llm().complete("Hi"))
+    await server.hanging.wait()
+
+    hasty = [server.llm(total_timeout=seconds).complete("Hi") for seconds in (0.2, 0.05, 0.1)]
+    errors = await asyncio.gather(*hasty, return_exceptions=True)
+
+    assert [str(error).split("after ")[1].split()[0] for error in errors] == ["0.2", "0.05", "0.1"]
+    assert patient.cancel()
+    await asyncio.wait([patient])
+
+
+async def test_a_wait_until_an_impossible_date_is_ignored(server):
+    server.script(failure(429, headers={"retry-after": "1 Jan 99999999999999999999 00:00:00 GMT"}))
+    with pytest.raises(LLMRateLimitError):
+        await server.llm(max_retries=0).complete("Hi")
+
+
+@pytest.mark.parametrize(("finish", "error"), [("length", OutputValidationError), ("content_filter", LLMRefusalError)])
+async def test_half_an_answer_does_not_pass_as_plain_text(server, finish, error):
+    llm = server.script(Chat("Half", finish=finish)).llm()
+
+    with pytest.raises(error):
+        await llm.acall("Hi")
+    assert (await llm.complete("Hi")).text == "Half"
