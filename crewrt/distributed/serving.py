@@ -48,13 +48,10 @@ class HandedRuns(Runs):
         self._attached: set[ServedRun] = set()
         self._cancelling: set[asyncio.Task[None]] = set()
 
-    async def start(
-        self, caller: Caller, order: Order, request: Mapping[str, Any], run_id: str | None = None
-    ) -> ServedRun:
+    async def _start(self, caller: Caller, order: Order, request: Mapping[str, Any], run_id: str) -> ServedRun:
+        target, order = await self.catalog.instance(order), replace(order, has_context=caller.context is not None)
         self._admit()
-        order = replace(order, has_context=caller.context is not None)
-        run_id = self.catalog.new_run_id(order, request, run_id)
-        self.catalog.starter(order, None, request, run_id)  # refuses at once what a worker would
+        self.catalog.starter(target, order, None, request, run_id)  # refuses at once what a worker would
         await self._fleet.hand_over(run_id, order, request, self.settings.max_runs)
         run = await self.find(caller, run_id)
         if order.attached:

@@ -38,7 +38,7 @@ from crewrt.server.recorded import recorded_entries
 from crewrt.server.schemas import as_answer
 from crewrt.server.wire import Entry
 from crewrt.state.history import RuntimeState
-from crewrt.threads import call_user
+from crewrt.threads import call_user, in_thread
 from crewrt.usage import total_usage
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ async def run_worker(
     on_ready: Callable[[], object] | None = None,
 ) -> None:
     """Work until cancelled. Runs that are still going `drain_seconds` after that pass to other workers."""
-    advancer = Advancer(fleet, Catalog(targets, fleet.checkpoint), context_for)
+    advancer = Advancer(fleet, await in_thread(Catalog, targets, fleet.checkpoint), context_for)
     await fleet.board.prepare()
     worker = Worker(
         await fleet.client(),
@@ -163,9 +163,9 @@ class Advancer:
             outbox.add(Entry.of("reset", run_id=run_id))
             for entry in recorded_entries(state, detailed=order.detailed) if state else ():
                 outbox.add(entry)
-        context = await self._context(order)
+        target, context = await catalog.instance(order), await self._context(order)
         if state is None:
-            return catalog.starter(order, context, json.loads(row["request"]), run_id)
+            return catalog.starter(target, order, context, json.loads(row["request"]), run_id)
         given = json.loads(row["answers"] or "{}")
         answers = {asked.id: as_answer(asked, given[asked.id]) for asked in state.requests if asked.id in given}
 
@@ -173,7 +173,7 @@ class Advancer:
             return bool((await self._board.standings([run_id])).get(run_id, {}).get("attempt") == row["attempt"])
 
         # Temporal has given up on the last holder. If that one is only frozen, this fences it off.
-        return catalog.resumer(order, context, run_id, answers, takeover=is_still_ours)
+        return target.resumer(run_id, answers, is_still_ours, catalog.live_options(order, context))
 
     async def _saved(self, run_id: str) -> RuntimeState | None:
         try:

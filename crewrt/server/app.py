@@ -1,12 +1,13 @@
 """`create_app`: the aiohttp application, to run by itself or to mount in another."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from aiohttp import web
 
 from crewrt.server import chat, routes, schemas
-from crewrt.server.agui import run_agui
+from crewrt.server.agui import agui_body, run_agui
 from crewrt.server.catalog import Catalog
 from crewrt.server.guard import add_headers, guard, public
 from crewrt.server.inspector import add_inspector
@@ -53,4 +54,6 @@ def create_app(targets: Mapping[str, Any] | Iterable[Any], **settings: Any) -> w
 
 @public
 async def _openapi(request: web.Request) -> web.Response:
-    return reply(await in_thread(openapi, ROUTES, request.path.removesuffix("/openapi.json")))
+    body = await in_thread(agui_body)
+    described = [replace(route, body=body) if route.handler is run_agui else route for route in ROUTES]
+    return reply(await in_thread(openapi, described, request.path.removesuffix("/openapi.json")))

@@ -11,13 +11,13 @@ from crewrt.flow import Flow
 from crewrt.flow.saving import problems_with
 from crewrt.llm.messages import text_of
 from crewrt.runnable import Runnable, Starter
-from crewrt.runtime.journal import Takeover
 from crewrt.runtime.run import new_run_id
-from crewrt.server.callers import Refusal, prefix_of
+from crewrt.server.callers import Caller, Refusal, prefix_of
 from crewrt.server.schemas import ID_PATTERN
 from crewrt.server.sessions import Sessions
 from crewrt.state.config import CheckpointConfig
 from crewrt.state.history import RuntimeState
+from crewrt.threads import in_thread
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,10 +91,30 @@ class Catalog:
         is_persisted = getattr(self.targets[order.name], "persistence", None)
         return run_id_for(order, chosen, (request.get("inputs") or {}).get("id") if is_persisted else None)
 
-    def starter(self, order: Order, context: Any, request: Mapping[str, Any], run_id: str) -> Starter:
+    def check_inputs(self, caller: Caller, name: str, inputs: Iterable[str]) -> None:
+        """A flow's inputs set its state, of which a caller may choose only what the flow has offered."""
+        if caller.owner is None or not isinstance(flow := self.targets[name], Flow):
+            return
+        offered = [*client_inputs(flow), "message", *(["id"] if flow.persistence else ())]
+        for refused in (each for each in inputs if each not in offered):
+            advice = f"They may give {', '.join(offered)}; the flow's client_inputs can name more."
+            raise Refusal(403, "forbidden", f"Callers may not give {name!r} the input {refused[:100]!r}. {advice}")
+
+    async def instance(self, order: Order) -> Runnable[Any]:
+        """What to start or resume one run on. Making a flow runs the app's code, and may look at the disk."""
+        name = order.name
+        cls = self._flow_classes.get(name)
+        target = await in_thread(cls) if cls else self.targets[name].for_one_run()
+        if isinstance(target, Flow):
+            target.checkpoint, target.id_prefix = self.checkpoint_of(name), prefix_of(order.owner)
+        return target
+
+    def starter(
+        self, target: Runnable[Any], order: Order, context: Any, request: Mapping[str, Any], run_id: str
+    ) -> Starter:
         """`request` has the client's `inputs`, `messages` or both."""
-        target, inputs, messages = self._instance(order), request.get("inputs"), request.get("messages")
-        options = {**self._live_options(order, context), "metadata": {"order": asdict(order)}, "run_id": run_id}
+        inputs, messages = request.get("inputs"), request.get("messages")
+        options = {**self.live_options(order, context), "metadata": {"order": asdict(order)}, "run_id": run_id}
         if target.run_kind == "agent":
             if not messages:
                 raise Refusal(400, "invalid_request", f"{order.name!r} is an agent, so it needs a message.")
@@ -104,18 +124,8 @@ class Catalog:
             raise Refusal(400, "invalid_request", f"The inputs are not valid. {problems}")
         return target.starter(inputs, options)
 
-    def resumer(self, order: Order, context: Any, run: Any, answers: Any, *, takeover: Takeover = False) -> Starter:
-        return self._instance(order).resumer(run, answers, takeover, self._live_options(order, context))
-
-    def _instance(self, order: Order) -> Runnable[Any]:
-        """A flow's instance is one run."""
-        name = order.name
-        target = self._flow_classes[name]() if name in self._flow_classes else self.targets[name].for_one_run()
-        if isinstance(target, Flow):
-            target.checkpoint, target.id_prefix = self.checkpoint_of(name), prefix_of(order.owner)
-        return target
-
-    def _live_options(self, order: Order, context: Any) -> dict[str, Any]:
+    def live_options(self, order: Order, context: Any) -> dict[str, Any]:
+        """What a start and each resume must be given."""
         options, store = {"context": context, "memory_scope": order.owner}, self.checkpoint_of(order.name)
         if isinstance(self.targets[order.name], Flow):
             if order.session is not None:
@@ -123,6 +133,11 @@ class Catalog:
             return options
         session = None if order.session is None else self.sessions.open(order.owner, order.session, store)
         return {**options, "checkpoint": store, "session": session}
+
+
+def client_inputs(flow: Flow[Any]) -> list[str]:
+    names = getattr(flow, "client_inputs", ())
+    return [names] if isinstance(names, str) else list(names)
 
 
 def run_id_for(order: Order, chosen: str | None, state_id: Any) -> str:

@@ -1,5 +1,6 @@
 """What each request passes first: where it comes from, who sent it, and how a failure is put to them."""
 
+import re
 from collections.abc import Awaitable, Callable
 from hmac import compare_digest
 
@@ -97,7 +98,7 @@ def _check_source(request: web.Request, settings: ServerSettings) -> None:
     """A web page can reach loopback too: from its own origin, or under its own name once that points here."""
     place = request.transport and request.transport.get_extra_info("sockname")
     address = place[0] if isinstance(place, tuple) else "localhost"  # or a Unix socket
-    if not (settings.is_guarded or is_loopback(address)):
+    if not (settings.is_guarded or all(map(is_loopback, [address, *_forwarded_for(request)]))):
         raise Refusal(403, "forbidden", "With no token and no authenticate, this server answers only on loopback.")
     authority = request.headers.get("Host", "").lower()
     try:
@@ -110,6 +111,13 @@ def _check_source(request: web.Request, settings: ServerSettings) -> None:
     origin = request.headers.get("Origin")
     if origin is not None and origin.lower().partition("://")[2] != authority and not _is_allowed(origin, settings):
         raise Refusal(403, "forbidden", "The request comes from another origin. Add it to allowed_origins.")
+
+
+def _forwarded_for(request: web.Request) -> list[str]:
+    """The addresses that a proxy says it has passed the request on for."""
+    lines = [line for name in ("X-Forwarded-For", "X-Real-IP") for line in request.headers.getall(name, ())]
+    places = [*(place for line in lines for place in line.split(",")), *(hop.get("for") for hop in request.forwarded)]
+    return [re.sub(r"^\[(.*)\].*|^([^:]*):\d+$", r"\1\2", place.strip()) for place in places if place]  # less any port
 
 
 def _is_allowed(origin: str, settings: ServerSettings) -> bool:

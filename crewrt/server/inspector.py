@@ -15,7 +15,7 @@ from crewrt.errors import MissingInputError
 from crewrt.flow import Flow, get_flow_structure
 from crewrt.runnable import Runnable
 from crewrt.server.callers import Caller, Refusal
-from crewrt.server.catalog import Catalog
+from crewrt.server.catalog import Catalog, client_inputs
 from crewrt.server.guard import public
 from crewrt.server.sending import CALLER, RUNS, reply
 from crewrt.threads import in_thread
@@ -74,13 +74,15 @@ def _described(catalog: Catalog, name: str, caller: Caller) -> dict[str, Any]:
     return {
         "name": name,
         "kind": target.run_kind,
-        "inputs": _state_fields(target) if isinstance(target, Flow) and caller.may_inspect else _placeholders(target),
+        "inputs": _flow_inputs(target, caller) if isinstance(target, Flow) else _placeholders(target),
         "takes_session": "session" in target.accepted_options,
         "is_stored": bool(catalog.checkpoint_of(name)),
     }
 
 
-def _state_fields(flow: Flow[Any]) -> list[str]:
+def _flow_inputs(flow: Flow[Any], caller: Caller) -> list[str]:
+    if caller.owner is not None:
+        return client_inputs(flow)
     state = flow.state
     return [name for name in (type(state).model_fields if isinstance(state, BaseModel) else state) if name != "id"]
 

@@ -23,15 +23,16 @@ def recorded_feed(state: RuntimeState, *, detailed: bool) -> Feed:
 
 
 def recorded_entries(state: RuntimeState, *, detailed: bool) -> Iterator[Entry]:
+    asked = {record["path"]: record["value"] for record in reversed(state.records) if record["op"] == "ask"}
     for node in state.event_record:
         step = state.steps[node.event.path]
         if step.kind in EVENT_TYPES:
             place = {"run_id": state.run_id, "path": step.path, "parent": node.event.parent}
-            yield from _entries(state, step, place, is_end=node.started is not None, detailed=detailed)
+            yield from _entries(state, step, place, asked, is_end=node.started is not None, detailed=detailed)
 
 
 def _entries(
-    state: RuntimeState, step: StepInfo, place: dict[str, Any], *, is_end: bool, detailed: bool
+    state: RuntimeState, step: StepInfo, place: dict[str, Any], asked: dict[str, Any], *, is_end: bool, detailed: bool
 ) -> Iterator[Entry]:
     kind, value, fields = EVENT_TYPES[step.kind][is_end], step.value, {**place, "recorded": True}
     if step.label and step.kind not in ("question", "guardrail"):
@@ -43,10 +44,7 @@ def _entries(
         if step.kind == "tool" and detailed:  # a hook may have changed them since
             fields["tool_args"] = _arguments(state, step.path)
     elif step.kind == "question":
-        asked = next(
-            record["value"] for record in state.records if (record["op"], record["path"]) == ("ask", step.path)
-        )
-        fields |= {"request": shown_request(HumanRequest(**asked)), "feedback": value.get("answer", value)}
+        fields |= {"request": shown_request(HumanRequest(**asked[step.path])), "feedback": value.get("answer", value)}
     elif step.kind == "agent" and step.output and step.output["raw"]:
         yield Entry.of_texts(TEXT, [step.output["raw"]], **fields)
     elif step.kind == "llm":

@@ -34,10 +34,15 @@ class Runs:
     async def start(
         self, caller: Caller, order: Order, request: Mapping[str, Any], run_id: str | None = None
     ) -> ServedRun:
+        self.catalog.check_inputs(caller, order.name, request.get("inputs") or ())
+        return await self._start(caller, order, request, self.catalog.new_run_id(order, request, run_id))
+
+    async def _start(self, caller: Caller, order: Order, request: Mapping[str, Any], run_id: str) -> ServedRun:
+        target = await self.catalog.instance(order)  # first, so that nothing waits between the checks and the launch
         self._admit()
         if not self._make_room(for_more=1):
             raise Refusal(429, "too_many_runs", "Too many runs are waiting for answers. Answer or cancel some.")
-        run = ServedRun(self.catalog.new_run_id(order, request, run_id), order, self.catalog)
+        run = ServedRun(run_id, order, self.catalog)
         if self._in_memory(run.id):
             raise Refusal(409, "conflict", f"You have a run {run_id!r} already.")
         if order.session is not None and not run.checkpoint:
@@ -45,7 +50,7 @@ class Runs:
             in_use = ((each.owner, each.session) for each in orders if each.session)
             self.catalog.sessions.make_room(order.owner, order.session, self.settings.max_sessions, in_use)
         run.context, run.feed.size = caller.context, len(str(request))
-        await self._launch(run, self.catalog.starter(order, run.context, request, run.id))
+        await self._launch(run, self.catalog.starter(target, order, run.context, request, run.id))
         return run
 
     @asynccontextmanager
@@ -100,12 +105,12 @@ class Runs:
             depth *= 10
 
     async def resume(self, caller: Caller | None, run: ServedRun, answers: Mapping[str, Any]) -> None:
-        context = await self._context_of(run, caller)
+        target, context = await self.catalog.instance(run.order), await self._context_of(run, caller)
         self._admit()
         if run.status != "paused" and not (run.checkpoint and run.status in ("failed", "interrupted")):
             raise Refusal(409, "conflict", f"The run is {run.status}, so it takes no answers.")
-        handle = run.id if run.checkpoint else run.ending.pending
-        await self._launch(run, self.catalog.resumer(run.order, context, handle, answers))
+        handle = run.ending.pending or run.id  # a pause that is stored nowhere carries its journal
+        await self._launch(run, target.resumer(handle, answers, False, self.catalog.live_options(run.order, context)))
 
     async def _context_of(self, run: ServedRun, caller: Caller | None) -> Any:
         owner = run.order.owner

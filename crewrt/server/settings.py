@@ -26,6 +26,8 @@ class ServerSettings(Definition):
     """A `crewrt.distributed.Fleet`, whose workers then do the runs."""
 
     max_body_bytes: int = Field(default=4 * 2**20, ge=1)
+    max_body_values: int = Field(default=100_000, ge=1)
+    """JSON values in a body. Each takes far more memory and time than its few bytes."""
     max_runs: int = Field(default=2_000, ge=1)
     """Runs at once."""
     max_retained: int = Field(default=2_000, ge=1)

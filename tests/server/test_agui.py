@@ -358,6 +358,7 @@ async def test_without_the_package_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ag_ui.core", None)
     async with serving([agent(ScriptedLLM([]))]) as api:
         status, body = await api.call("POST", "/v1/agui/Helper", {})
+        assert "requestBody" not in (await api.call("GET", "/openapi.json"))[1]["paths"]["/v1/agui/{name}"]["post"]
     assert (status, "`agui` extra" in body["error"]["message"]) == (501, True)
 
 

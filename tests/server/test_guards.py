@@ -59,6 +59,55 @@ async def test_a_saved_flow_state_belongs_to_its_owner(checkpoint):
         assert (await count("bob", (await count("ana", "t"))["run_id"].partition("@")[0]))["output"] == 1
 
 
+async def test_a_caller_sets_only_the_state_that_a_flow_offers():
+    class Shop(Flow):
+        client_inputs = ("item",)
+
+        @start()
+        def sell(self):
+            return [self.state.get(name) for name in ("item", "message", "is_paid")]
+
+    async with serving([Shop], authenticate=authenticate, token="t") as api:
+        ana, operator = api.sending(User="ana"), api.sending(Authorization="Bearer t")
+        status, answer = await ana.call("POST", "/v1/runs", {"name": "Shop", "inputs": {"is_paid": True}})
+        assert (status, "client_inputs" in answer["error"]["message"]) == (403, True)
+        through_agui = {"threadId": "t", "runId": "r", "messages": [], "forwardedProps": {"inputs": {"is_paid": True}}}
+        assert (await ana.call("POST", "/v1/agui/Shop", through_agui))[0] == 403
+        assert (await ana.call("GET", "/inspector/served"))[1]["served"][0]["inputs"] == ["item"]
+        run = await ana.finish(await ana.start("Shop", inputs={"item": "tea"}, message="Hi"))
+        assert run["output"] == ["tea", "Hi", None]
+        assert (await operator.finish(await operator.start("Shop", inputs={"is_paid": True})))["output"][2] is True
+
+
+async def test_a_flow_is_made_off_the_loop_for_each_start_and_resume():
+    @persist
+    class Asking(Flow):
+        @start()
+        async def who(self):
+            return await self.ask("Who?")
+
+    async with serving([Asking]) as api:  # the detector of blocking calls fails this test otherwise
+        run = await api.finish(await api.start("Asking"))
+        answers = [api.answer(run["run_id"], {run["requests"][0]["id"]: "Ana"}) for _ in range(2)]
+        assert sorted(status for status, _ in await asyncio.gather(*answers)) == [200, 409]
+        assert (await api.finish(run["run_id"]))["output"] == "Ana"
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"X-Forwarded-For": "192.0.2.7, 127.0.0.1"}, 403),
+        ({"X-Real-IP": "192.0.2.7"}, 403),
+        ({"Forwarded": 'for="[2001:db8::7]:4711";proto=https'}, 403),
+        ({"X-Forwarded-For": "::1, 127.0.0.1:5173", "Forwarded": 'for="[::1]:80"'}, 200),
+    ],
+)
+async def test_a_proxy_does_not_open_an_unguarded_server_to_other_machines(headers, status):
+    async with serving([agent(echo)]) as api, serving([agent(echo)], token="t") as guarded:
+        assert (await api.sending(**headers).call("GET", "/v1/runs"))[0] == status
+        assert (await guarded.sending(Authorization="Bearer t", **headers).call("GET", "/v1/runs"))[0] == 200
+
+
 async def test_only_those_who_may_can_approve_but_anyone_answers_a_question():
     async def which(context: ToolContext) -> str:
         return f"{context.context['user']} chose {await ask('Which?')}"
@@ -225,6 +274,8 @@ async def test_a_flow_instance_shares_no_list_and_checks_its_inputs(checkpoint):
 
     @persist(checkpoint)
     class Notes(Flow[State]):
+        client_inputs = ("note",)
+
         def __init__(self):
             super().__init__()
             self.notes = []

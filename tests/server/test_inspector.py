@@ -66,6 +66,8 @@ class Topic(BaseModel):
 
 
 class Review(Flow[Topic]):
+    client_inputs = ("topic",)
+
     @start()
     @human_feedback(message="Fine?", emit=["ok", MARKUP])
     def draft(self):

@@ -237,6 +237,9 @@ async def test_it_can_be_mounted_in_an_app_and_describes_itself():
         assert await api.call("GET", "/health") == (200, {"status": "ok"})
         document = (await api.call("GET", "/openapi.json"))[1]
     validate(document)
+    for path, field in [("/v1/runs", "name"), ("/v1/chat/completions", "model"), ("/v1/agui/{name}", "threadId")]:
+        body = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+        assert field in document["components"]["schemas"][body["$ref"].rpartition("/")[2]]["required"]
     assert (document["servers"], "/v1/runs/{run_id}/answers" in document["paths"]) == ([{"url": "/ai"}], True)
 
 
