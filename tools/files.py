@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 else:
     AnyPath = Path
 
+_IMPORTED = (".py", ".pyw", ".pth")
+_NEVER_REPLACES = "This tool was given no base_dir, so it replaces no file. Choose another name."
+
 
 class _FolderTool(BaseTool):
     base_dir: Annotated[AnyPath, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
@@ -94,6 +97,10 @@ class FileWriterTool(_FolderTool):
     def _run(self, filename: str, content: str, directory: str | None = None, overwrite: bool = False) -> str:
         given = os.path.join(directory or "", filename)
         path = self._confine(given)
+        # The working directory tends to hold the program and its user's files.
+        is_own_folder = "base_dir" in self.model_fields_set
+        if not is_own_folder and path.suffix.lower() in _IMPORTED:
+            raise ToolError("This tool was given no base_dir, so it writes no file that Python would import.")
         with _explained(given):
             data = content.encode(self.encoding)
             if len(data) > self.max_bytes:
@@ -102,9 +109,10 @@ class FileWriterTool(_FolderTool):
                 raise ToolError(f"{given!r} is a folder. Name a file in it.")
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                _write_whole(path, data, overwrite=overwrite)
+                _write_whole(path, data, overwrite=overwrite and is_own_folder)
             except FileExistsError:
-                raise ToolError(f"{given!r} exists already. Set overwrite to replace it.") from None
+                fix = "Set overwrite to replace it." if is_own_folder else _NEVER_REPLACES
+                raise ToolError(f"{given!r} exists already. {fix}") from None
         return f"Wrote {len(data):,} bytes to {given}"
 
 

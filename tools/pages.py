@@ -1,7 +1,9 @@
 """Fetch a web page as text, with no service in between."""
 
 import asyncio
+import codecs
 import os
+import re
 from typing import Any
 
 import aiohttp
@@ -19,6 +21,8 @@ from crewrt.tools.network import Networks, PrivateAddressError, read_up_to, sess
 
 MAX_REDIRECTS = 10
 _HARMLESS_HEADERS = ("user-agent", "accept", "referer", "connection", "upgrade-insecure-requests", "cache-control")
+# A declaration that can be read as ASCII is not in UTF-16, whatever it says.
+_DECLARED_CHARSET = re.compile(rb"""(?i)<(?:meta|\?xml)\s[^<>]*?(?:charset|encoding)\s*=\s*["']?(?!utf-?16)([\w-]+)""")
 
 
 class AnyPage(BaseModel):
@@ -105,15 +109,24 @@ class ScrapeWebsiteTool(BaseTool):
         if not (kind.startswith("text/") or kind.endswith(("json", "xml"))):
             raise ToolError(f"The page is {kind}, which can't be read as text.")
         data, has_more = await read_up_to(response, self.max_bytes)
-        try:
-            text = data.decode(response.charset or "utf-8-sig", errors="replace")
-        except LookupError:  # a charset that Python does not know
-            text = data.decode("utf-8-sig", errors="replace")
+        text = _decode(data, response.charset, is_markup=kind.endswith("ml"))
         if "html" in kind:
             text = await in_thread(html_to_text, text)
         if has_more:
             return f"{text}\n[The page goes on. Only its first {self.max_bytes:,} bytes were read.]"
         return text or "[The page has no text. It may need scripts to run.]"
+
+
+def _decode(data: bytes, charset: str | None, *, is_markup: bool) -> str:
+    """As a browser does: by a byte order mark, the header, or what the page says of itself."""
+    if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        charset = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-16"
+    elif not charset and is_markup and (declared := _DECLARED_CHARSET.search(data[:4096])):
+        charset = declared[1].decode()
+    try:
+        return data.decode(charset or "utf-8", errors="replace")
+    except (LookupError, ValueError):  # a charset that Python does not know, or one that is not for pages
+        return data.decode(errors="replace")
 
 
 def _is_harmless(header: str) -> bool:

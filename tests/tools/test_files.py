@@ -132,3 +132,15 @@ async def test_a_crews_cache_neither_skips_a_write_nor_serves_a_stale_read(folde
 
     assert tool_results(llm.requests[-1].messages)[1::2] == ["one", "two"]
     assert (folder / "a.txt").read_text("utf-8") == "one"
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "json.py"])
+def test_a_writer_with_no_folder_of_its_own_replaces_nothing_and_writes_no_code(tmp_path, name):
+    (tmp_path / "notes.txt").write_text("mine", "utf-8")
+
+    with pytest.raises(ToolError, match="no base_dir"):
+        FileWriterTool().run(name, "new", overwrite=True)
+    assert [path.read_text("utf-8") for path in tmp_path.iterdir()] == ["mine"]
+
+    FileWriterTool(base_dir=".").run(name, "new", overwrite=True)
+    assert (tmp_path / name).read_text("utf-8") == "new"

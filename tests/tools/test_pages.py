@@ -201,3 +201,23 @@ async def test_a_cache_does_not_answer_for_one_fixed_page_with_another(site):
         await agent(llm, ScrapeWebsiteTool(f"{site.url}/{user}"), cache=cache).kickoff("Go")
 
         assert tool_results(llm.requests[-1].messages) == [user]
+
+
+@pytest.mark.parametrize(
+    ("start", "encoding", "header"),
+    [
+        ('<meta charset="Shift_JIS">', "shift_jis", None),
+        ('<META http-equiv="Content-Type" content="text/html; charset=euc-jp">', "euc-jp", None),
+        ('<?xml version="1.0" encoding="gbk"?>', "gbk", None),
+        ('<meta charset="gbk">', "utf-8", "utf-8"),
+        ('<meta charset="utf-16">', "utf-8", None),
+        ("", "utf-16", None),
+        ("", "utf-8-sig", "latin-1"),
+        ("", "utf-8", "idna"),
+    ],
+)
+async def test_a_page_is_read_in_the_charset_that_a_browser_would_use(site, start, encoding, header):
+    body = f"{start}<p>日本".encode(encoding)
+    site.on("GET /", lambda: web.Response(body=body, content_type="text/html", charset=header))
+
+    assert await local.arun(site.url) == "日本"
