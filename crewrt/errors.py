@@ -192,5 +192,6 @@ class HumanFeedbackPending(CrewrtError):
         self.requests = list(requests)
         self.context = context
         """From a flow, the `PendingFeedbackContext` of the first request."""
-        self.callback_info = callback_info or {}
+        passed_on = (request.callback_info for request in requests if request.callback_info)
+        self.callback_info = callback_info or next(passed_on, {})
         self.journal = journal

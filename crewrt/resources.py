@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
 from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 
@@ -47,6 +48,12 @@ def loop_resources() -> LoopResources:
             _by_loop.pop(abandoned, None)
         resources = _by_loop[loop] = LoopResources(loop)
     return resources
+
+
+def lock_for(key: Hashable) -> asyncio.Lock:
+    """The same lock for all on this loop that hold or wait for it. After that it is forgotten."""
+    locks: WeakValueDictionary[Hashable, asyncio.Lock] = loop_resources().get(lock_for, WeakValueDictionary)
+    return locks.setdefault(key, asyncio.Lock())
 
 
 async def aclose() -> None:

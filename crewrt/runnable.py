@@ -308,8 +308,7 @@ def _reopen(journal: Journal) -> Journal:
     if journal.in_use:
         raise RunConflictError(f"Run {journal.header['run_id']!r} is being resumed already. Wait for that to end.")
     journal.in_use = True
-    journal.load(())
-    return journal
+    return journal.load(())
 
 
 async def _record_answers(journal: Journal, answers: Answers | None) -> None:

@@ -2,16 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Sequence
 from threading import Lock
 from typing import Any, Self
-from weakref import WeakValueDictionary
 
 from crewrt.errors import ConfigurationError
 from crewrt.llm.messages import Message
 from crewrt.pricing import cost_of
-from crewrt.resources import loop_resources
+from crewrt.resources import lock_for
 from crewrt.runnable import as_checkpoint
 from crewrt.state.codec import pack, unpack
 from crewrt.state.store import DocumentWrite
@@ -142,12 +140,9 @@ class Session:
         data = {name: part.copy() for name, part in self._data.items()}
         return None if change(data) is False else data
 
-    @asynccontextmanager
-    async def _turn_at(self, what: str) -> AsyncIterator[None]:
+    def _turn_at(self, what: str) -> asyncio.Lock:
         """Take turns with all that use this session on this loop, through this object or another."""
-        locks: WeakValueDictionary[Any, asyncio.Lock] = loop_resources().get(Session, WeakValueDictionary)
-        async with locks.setdefault((self.store.store if self.store else id(self), self.id, what), asyncio.Lock()):
-            yield
+        return lock_for((self.store.store if self.store else id(self), self.id, what))
 
 
 class Discussion:

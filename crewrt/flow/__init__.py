@@ -2,7 +2,7 @@
 
 from crewrt.errors import HumanFeedbackPending
 from crewrt.flow.decorators import and_, human_feedback, listen, or_, router, start
-from crewrt.flow.flow import Flow, get_flow_structure, persist
+from crewrt.flow.flow import Flow, get_flow_structure
 from crewrt.flow.people import (
     HumanFeedbackProvider,
     HumanFeedbackResult,
@@ -10,7 +10,7 @@ from crewrt.flow.people import (
     PendingFeedbackContext,
     flow_config,
 )
-from crewrt.flow.saving import JsonFlowPersistence, SQLiteFlowPersistence
+from crewrt.flow.persistence import JsonFlowPersistence, SQLiteFlowPersistence, persist
 from crewrt.flow.state import LAST, SUM, Counter, FlowState, Merge
 
 __all__ = [

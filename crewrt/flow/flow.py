@@ -3,11 +3,11 @@
 import inspect
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack, get_args, get_origin, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack, get_args, get_origin
 from uuid import UUID, uuid4
 
 from pydantic import BaseModel, create_model
@@ -15,11 +15,12 @@ from pydantic import BaseModel, create_model
 from crewrt.errors import AnswerError, ConfigurationError, HumanFeedbackPending, RunConflictError
 from crewrt.flow import saving
 from crewrt.flow.changes import clone
-from crewrt.flow.decorators import F, mark, marks_of
+from crewrt.flow.decorators import marks_of
 from crewrt.flow.graph import Graph
 from crewrt.flow.history import History
 from crewrt.flow.kickoff import FlowRun
 from crewrt.flow.method import MethodRun
+from crewrt.flow.persistence import flow_id_of, latest_run, new_run_for
 from crewrt.flow.state import Merge, SharedState
 from crewrt.pricing import cost_of
 from crewrt.runnable import Answers, LiveOptions, Runnable, Starter, as_checkpoint
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     import typing_extensions
 
     from crewrt.flow.people import HumanFeedbackResult, PendingFeedbackContext
-    from crewrt.state.config import CheckpointConfig
 
     S = typing_extensions.TypeVar("S", default=dict[str, Any])
 else:
@@ -223,12 +223,11 @@ class Flow(Runnable[Any], Generic[S]):
 
         flow = await in_thread(lambda: cls(**settings))  # making a checkpoint's config looks at the disk
         flow.checkpoint = await in_thread(as_checkpoint, checkpoint) or flow.checkpoint
-        run_id = flow._run_id = await saving.latest_run(flow, flow_id)
+        run_id = flow._run_id = await latest_run(flow, flow_id)
         state, flow._history, journal = await saving.load(flow, run_id)
         flow._shared = flow._share(state)
         if requests := open_requests(journal):
-            callback_info = next((request.callback_info for request in requests if request.callback_info), None)
-            flow._note_pause(HumanFeedbackPending(run_id=run_id, requests=requests, callback_info=callback_info))
+            flow._note_pause(HumanFeedbackPending(run_id=run_id, requests=requests))
         return flow
 
     @classmethod
@@ -278,7 +277,7 @@ class Flow(Runnable[Any], Generic[S]):
         given = options.get("inputs", {}).get("id")
         if given is None and self._owns_id and self._run_id is None:
             return self.flow_id
-        return saving.new_run_for(self.flow_id if given is None else given)
+        return new_run_for(self.flow_id if given is None else given)
 
     def _persisted_id(self, inputs: Mapping[str, Any]) -> str | None:
         """The id whose last state a new run starts from."""
@@ -290,8 +289,8 @@ class Flow(Runnable[Any], Generic[S]):
         inputs = first if first is not None else given.get("inputs")
         if isinstance(inputs := inputs or {}, Mapping) and (flow_id := self._persisted_id(inputs)) is not None:
             # It is named also inside another run, or it would not be kept.
-            given = {**given, "run_id": given.get("run_id") or saving.new_run_for(flow_id)}
-            if str(given["run_id"]).rpartition("@")[0] != flow_id:
+            given = {**given, "run_id": given.get("run_id") or new_run_for(flow_id)}
+            if flow_id_of(str(given["run_id"])) != flow_id:
                 raise ConfigurationError(f"Under @persist, a run is named '{flow_id}@...'. Leave run_id out.")
         return super().starter(first, given)
 
@@ -336,22 +335,9 @@ class Flow(Runnable[Any], Generic[S]):
         return super().resumer(self._pending or self._run_id, answers, takeover, given)
 
     def _note_pause(self, pending: HumanFeedbackPending) -> None:
-        from crewrt.flow.people import PendingFeedbackContext, context_for
+        from crewrt.flow.people import context_of_pause
 
-        request = pending.requests[0]
-        key = request.path.split("/")[1]
-        method = self._graph.methods.get(key.partition(":")[0])
-        if method and method.feedback and key.endswith(".feedback"):
-            output = next(e["output"] for e in self._history.trace if e["key"] == key.removesuffix(".feedback"))
-            pending.context = context_for(self, method.name, output, method.feedback)
-        else:
-            details = key.partition(":")[0], request.output, request.message
-            pending.context = PendingFeedbackContext(
-                self.flow_id, type(self).__name__, *details, metadata=request.metadata
-            )
-        if pending.run_id.rpartition("@")[0] != self.flow_id:  # a fork, or a run that was named apart from its state
-            pending.context.flow_id = pending.run_id
-        self._pending = pending
+        pending.context, self._pending = context_of_pause(self, pending), pending
 
     def _share(self, state: Any) -> SharedState:
         fields = self._state_model.model_fields.items() if self._state_model else ()
@@ -368,25 +354,6 @@ class Flow(Runnable[Any], Generic[S]):
         if (step := self._method_in_progress()) is None:
             raise ConfigurationError(f"flow.{name}() works only inside a method of a flow that is running.")
         return step
-
-
-@overload
-def persist(persistence: F) -> F: ...
-@overload
-def persist(persistence: "CheckpointConfig | bool | None" = None, verbose: bool = False) -> Callable[[F], F]: ...
-def persist(persistence: Any = None, verbose: bool = False) -> Any:
-    """Save a flow's runs, in `.checkpoints` or the given store. On a method it applies to the whole flow too."""
-    if isinstance(persistence, type) or inspect.isfunction(persistence):  # written without parentheses
-        return persist()(persistence)
-
-    def apply(target: Any) -> Any:
-        if not isinstance(target, type):
-            return mark(target, persistence=persistence or True)
-        target.persistence = persistence or True  # type: ignore[attr-defined]
-        target.verbose = target.verbose or verbose  # type: ignore[attr-defined]
-        return target
-
-    return apply
 
 
 def get_flow_structure(flow: "Flow[Any] | type[Flow[Any]]") -> dict[str, Any]:

@@ -60,7 +60,7 @@ class FlowRun(Step[Any]):
             raise RunConflictError(f"This {self.label} is running already. An instance is one run: make one for each.")
         flow._running, flow._charges = self, self.charges
         try:
-            self.is_first, flow._run_id, flow._pending = flow._run_id is None, self.run.run_id, None
+            self.previous_run, flow._run_id, flow._pending = flow._run_id, self.run.run_id, None
             self.state = flow._shared = flow._share(await Beginning(self).perform(self, "begin"))
             self.history = flow._history = History()
             self._stamp(self.scheduler.begin(self.inputs))

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from crewrt import events
 from crewrt.agents.dispatch import as_text
+from crewrt.errors import HumanFeedbackPending
 from crewrt.flow.decorators import FeedbackSettings
+from crewrt.flow.persistence import flow_id_of
 from crewrt.llm import registry
 from crewrt.llm.call import ask_aside
 from crewrt.llm.messages import Message
@@ -138,6 +140,23 @@ class Review(Question):
 def context_for(flow: Any, method_name: str, output: Any, settings: FeedbackSettings) -> PendingFeedbackContext:
     details = settings.message, list(settings.emit) or None, settings.default_outcome, dict(settings.metadata)
     return PendingFeedbackContext(flow.flow_id, type(flow).__name__, method_name, output, *details)
+
+
+def context_of_pause(flow: Any, pending: HumanFeedbackPending) -> PendingFeedbackContext:
+    """That of the first request."""
+    request = pending.requests[0]
+    key = request.path.split("/")[1]
+    name = key.partition(":")[0]
+    method = flow._graph.methods.get(name)
+    if method and method.feedback and key.endswith(".feedback"):
+        output = next(entry["output"] for entry in flow.execution_trace if f"{entry['key']}.feedback" == key)
+        context = context_for(flow, name, output, method.feedback)
+    else:
+        details = name, request.output, request.message
+        context = PendingFeedbackContext(flow.flow_id, type(flow).__name__, *details, metadata=request.metadata)
+    if flow_id_of(pending.run_id) != flow.flow_id:  # a fork, or a run that was named apart from its state
+        context.flow_id = pending.run_id
+    return context
 
 
 async def collect_feedback(

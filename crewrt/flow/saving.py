@@ -1,17 +1,16 @@
 """How a flow's run begins, and how its state is read back from a store."""
 
-import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from crewrt import state as stores
 from crewrt.definition import list_problems
-from crewrt.errors import ConfigurationError, ResumeMismatchError, RunNotFoundError
+from crewrt.errors import ConfigurationError, ResumeMismatchError
 from crewrt.flow.changes import applied, clone
 from crewrt.flow.history import History
 from crewrt.flow.method import Completion
+from crewrt.flow.persistence import flow_id_of, latest_run, take_turn
 from crewrt.runtime.journal import Journal, Record
 from crewrt.runtime.step import Step
 from crewrt.state.codec import build, pack, parts_of, unpack
@@ -40,21 +39,27 @@ class Beginning(Step[Any]):
     async def execute(self) -> Any:
         flow, inputs = self._flow, self._kickoff.inputs
         values = dict(parts_of(flow._shared.outside_view()) or {})
+        origin = await self._take_turn()
         if source := self._kickoff.request.get("restore_from_state_id"):
-            values |= parts_of((await load(flow, await latest_run(flow, source)))[0]) or {}
-        elif (given := flow._persisted_id(inputs)) is not None and (earlier := await self._earlier_run(given)):
-            values |= parts_of((await load(flow, earlier))[0]) or {}
+            origin = await latest_run(flow, source, besides=self.run.run_id)
+        if origin is not None:
+            values |= parts_of((await load(flow, origin))[0]) or {}
         values |= clone(inputs)
-        if "id" not in inputs and flow._owns_id and (self._kickoff.is_first or source):
+        if "id" not in inputs and flow._owns_id and (self._kickoff.previous_run is None or source):
             is_named = "/" not in self._kickoff.path and not self.run.run_id.startswith(flow.flow_id)
             values["id"] = flow._as_id(self.run.run_id if is_named else flow.flow_id)
         return _validated(flow, values, {*inputs, *flow._keywords})
 
-    async def _earlier_run(self, flow_id: str) -> str | None:
-        try:
-            return await latest_run(self._flow, flow_id, besides=self.run.run_id)
-        except RunNotFoundError:
+    async def _take_turn(self) -> str | None:
+        """The run whose state a persisted flow goes on from."""
+        flow, kickoff = self._flow, self._kickoff
+        given = flow._persisted_id(kickoff.inputs)
+        is_kept = flow.persistence and self.run.journal.claim and "/" not in kickoff.path
+        if not is_kept or flow_id_of(self.run.run_id) != (given or flow.flow_id):
             return None
+        latest = await take_turn(flow, self.run)
+        is_behind = kickoff.previous_run not in (None, latest)  # another instance has run since this one did
+        return latest if given is not None or is_behind else None
 
     async def perform(self, parent: Any, key: str) -> Any:
         return clone(await super().perform(parent, key))  # the journal may hold the original
@@ -139,40 +144,12 @@ def _order(value: Any) -> int:
     return value.order if isinstance(value, Completion) else int(value["order"])
 
 
-async def latest_run(flow: "Flow[Any]", flow_id: str, *, besides: str | None = None) -> str:
-    """Each kickoff with `inputs={"id": flow_id}` is a run of its own, named `<flow_id>@<random>`."""
-    store = flow._saved_in().store
-    for run in await store.list_runs(flow_id):
-        is_ours = flow_id in (run.run_id, run.run_id.rpartition("@")[0]) and run.name == flow.run_name
-        if (
-            is_ours
-            and run.run_id != besides
-            and any(r["path"] == "flow/begin" for r in (await store.read(run.run_id))[2])
-        ):
-            return run.run_id
-    raise RunNotFoundError(f"The store has no run of {flow.run_name} with the id {flow_id!r}. Try `crewrt runs list`.")
-
-
 async def load(flow: "Flow[Any]", run_id: str) -> tuple[Any, History, Journal]:
     """A saved run's latest state and its history, without running anything."""
-    _, header, records = await flow._saved_in().store.read(run_id)
-    journal, history = Journal(header), History()
-    journal.load(records)
+    journal, history = await flow._saved_in().journal_of(run_id), History()
     changes = []
     for key, record in completions_in(journal, "flow"):
         completion = Completion.from_record(record["value"])
         history.add(completion, key)
         changes += completion.changes
     return applied(_first_state(flow, journal.latest["flow/begin"]["value"]), changes), history, journal
-
-
-def new_run_for(flow_id: Any) -> str:
-    return f"{flow_id}@{os.urandom(8).hex()}"
-
-
-def JsonFlowPersistence(location: "str | os.PathLike[str] | None" = None) -> "stores.CheckpointConfig":
-    return stores.CheckpointConfig(location, provider=stores.JsonProvider())
-
-
-def SQLiteFlowPersistence(db_path: "str | os.PathLike[str] | None" = None) -> "stores.CheckpointConfig":
-    return stores.CheckpointConfig(db_path)

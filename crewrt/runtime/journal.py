@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from hashlib import blake2b
-from typing import Any, Literal, NotRequired, Protocol, TypedDict
+from typing import Any, Literal, NotRequired, Protocol, Self, TypedDict
 
 from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
@@ -73,7 +73,7 @@ class Journal:
         self._failure: CheckpointError | None = None
         self._siblings: dict[tuple[str, str, str | None], list[str]] = {}
 
-    def load(self, records: Iterable[Record]) -> None:
+    def load(self, records: Iterable[Record]) -> Self:
         try:
             self._load(records)
         except (AttributeError, LookupError, TypeError) as error:
@@ -81,6 +81,7 @@ class Journal:
                 f"A record of run {self.header.get('run_id')!r} is damaged ({type(error).__name__}: {error}). "
                 "Restore the store, or start a new run."
             ) from error
+        return self
 
     def _load(self, records: Iterable[Record]) -> None:
         self.is_resumed = True

@@ -33,6 +33,9 @@ class Run:
 
     task: "asyncio.Task[Any]"
     journal: Journal
+    depth = 0
+    callers: tuple[tuple[str, str], ...] = ()
+    """The name and id of each run from inside which it was started."""
     tool_cache: Any = None
     has_budget = False
     is_ending = False
@@ -40,9 +43,10 @@ class Run:
     status_if_cancelled: Status = "cancelled"
 
     def __init__(self, run_id: str, name: str, opening: Opening[Any]) -> None:
-        self.depth: int = _depth_below(host) if (host := current_scope()) else 0
-        self.run_id = run_id
-        self.name = name
+        self.run_id: str = run_id
+        self.name: str = name
+        if host := current_scope():
+            self.depth, self.callers = _depth_below(host), (*host.run.callers, (host.run.name, host.run.run_id))
         self.started_at = time.time()
         self.seq = 0
         self.cancelled = False
@@ -111,7 +115,6 @@ class Run:
             f"Catch this as `pending`, read pending.requests, then call resume({handle}, answers={{request.id: ...}}).",
             run_id=self.run_id,
             requests=requests,
-            callback_info=next((request.callback_info for request in requests if request.callback_info), None),
             journal=self.journal if in_memory else None,
         )
 

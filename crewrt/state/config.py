@@ -100,12 +100,14 @@ class CheckpointConfig(Definition):
         runs = await self.store.list_runs()
         return [run for run in runs if status in (None, run.status) and name in (None, run.name)]
 
+    async def journal_of(self, run_id: str) -> Journal:
+        """For reading only, as it claims nothing."""
+        _, header, records = await self.store.read(run_id)
+        return Journal(header).load(records)
+
     async def requests(self, run_id: str) -> list[HumanRequest]:
         """What the run is waiting to be told."""
-        _, header, records = await self.store.read(run_id)
-        journal = Journal(header)
-        journal.load(records)
-        return open_requests(journal)
+        return open_requests(await self.journal_of(run_id))
 
     async def answer(self, run_id: str, answers: Mapping[str, Any]) -> None:
         """Record answers without the run's code. The next `resume(run_id)` acts on them."""

@@ -106,8 +106,7 @@ class RuntimeState:
     @cached_property
     def steps(self) -> dict[str, StepInfo]:
         """By path, in the order that they began."""
-        journal = Journal(self.header)
-        journal.load(self.records)
+        journal = Journal(self.header).load(self.records)
         began: dict[str, float] = {}
         for record in self.records:
             path, at = record["path"], record.get("began", record["at"])

@@ -15,9 +15,9 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr
 
 from crewrt import CrewOutput, RuntimeState, step
-from crewrt.errors import CheckpointError, ResumeMismatchError, StateConflictError
+from crewrt.errors import CheckpointError, ResumeMismatchError, RunConflictError, StateConflictError
 from crewrt.flow import LAST, SUM, Counter, Flow, JsonFlowPersistence, SQLiteFlowPersistence, listen, persist, start
-from tests.builders import agent, crew, python
+from tests.builders import agent, crew, python, spawn
 
 
 class Item(BaseModel):
@@ -306,3 +306,68 @@ async def test_a_pause_names_an_id_that_finds_its_run():
 
     pending = await Asks().kickoff({"id": "ann"}, run_id="ticket")
     assert await (await Asks.from_pending(pending.context.flow_id)).resume("yes") == "yes"
+
+
+def visits_in(store):
+    @persist(store)
+    class Visits(Flow):
+        @start()
+        async def visit(self):
+            seen = self.state.get("count", 0)
+            await asyncio.sleep(0.002)
+            if self.state.pop("fail", False):
+                raise OSError
+            self.state["count"] = seen + 1
+            return seen + 1
+
+    return Visits
+
+
+async def test_runs_that_overlap_on_a_persisted_id_take_turns_and_lose_no_write(any_checkpoint):
+    visits = visits_in(any_checkpoint)
+    counts = await asyncio.gather(*(visits().kickoff({"id": key}) for key in ["ann", "bob"] * 10))
+    assert sorted(counts[::2]) == sorted(counts[1::2]) == list(range(1, 11))
+    assert (await visits.from_state("ann")).state["count"] == 10
+
+
+async def test_processes_take_turns_on_a_persisted_id(tmp_path):
+    program = """
+import asyncio, sys
+from crewrt import CheckpointConfig
+from tests.flow.test_state import visits_in
+visits = visits_in(CheckpointConfig(sys.argv[1]))
+async def main():
+    print(*await asyncio.gather(*(visits().kickoff({"id": "ann"}) for _ in range(15))))
+sys.stdin.readline()
+asyncio.run(main())
+"""
+    processes = [await spawn("-c", program, tmp_path / "flows.db") for _ in range(3)]
+    outputs = await asyncio.gather(*(process.communicate(b"\n") for process in processes))
+    assert sorted(int(count) for out, _ in outputs for count in out.split()) == list(range(1, 46))
+
+
+async def test_a_persisted_id_outlasts_runs_that_fail_give_up_or_are_deleted(checkpoint):
+    visits = visits_in(checkpoint)
+    first = visits()
+    await first.kickoff()
+    again = {"id": first.state["id"]}
+    running, waiting = (asyncio.create_task(visits().kickoff(again)) for _ in range(2))
+    await asyncio.sleep(0)
+    waiting.cancel()
+    assert await running == 2
+    assert await first.kickoff() == 3  # not 2, which its own memory would give
+    with pytest.raises(OSError):  # noqa: PT011
+        await visits().kickoff({**again, "fail": True})
+    await checkpoint.prune(statuses=("failed", "cancelled"))
+    assert await visits().kickoff(again) == 4
+
+
+async def test_a_persisted_flow_that_would_wait_for_itself_is_refused():
+    @persist()
+    class Again(Flow):
+        @start()
+        async def again(self):
+            await Again().kickoff({"id": "ann"})
+
+    with pytest.raises(RunConflictError, match="wait for the other"):
+        await Again().kickoff({"id": "ann"})
