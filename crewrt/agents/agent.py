@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from itertools import product, takewhile
+from itertools import takewhile
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, Unpack, overload
 
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, model_validator
 
 from crewrt.agents.brief import Brief
-from crewrt.agents.fields import Caching, Guarded, ModelChoice, Worker
+from crewrt.agents.fields import Caching, Guarded, ModelChoice, Worker, one_or_more
 from crewrt.agents.loop import AgentRun
 from crewrt.agents.output import AgentOutput
 from crewrt.agents.placeholders import check_inputs, fill
@@ -25,11 +25,7 @@ else:  # the base is plain Runnable[AgentOutput]
     AgentRunnable, Streams = Runnable, AgentOutput
 
 
-def _one_or_more(given: Any) -> Any:
-    return given if isinstance(given, list | tuple) else [] if given is None else [given]
-
-
-Hooks = Annotated[list[Callable[[Any], Any]], BeforeValidator(_one_or_more)]
+Hooks = Annotated[list[Callable[[Any], Any]], BeforeValidator(one_or_more)]
 
 _NO_SANDBOX = "crewrt does not run code that a model writes. Give the agent a tool that calls a sandbox of yours."
 
@@ -105,7 +101,7 @@ class Agent(Worker, Guarded, AgentRunnable[Streams]):
     allow_transfer_back: bool = True
     transfer_threshold: float | None = Field(default=None, gt=0, le=1)
     max_handoffs: int = Field(default=10, ge=0)
-    escalation: Annotated[list[Any], BeforeValidator(_one_or_more)] = []
+    escalation: Annotated[list[Any], BeforeValidator(one_or_more)] = []
     states: list[Any] = []
 
     before_model: Hooks = []
@@ -135,15 +131,9 @@ class Agent(Worker, Guarded, AgentRunnable[Streams]):
             raise ConfigurationError("An Agent needs a role (with a goal and backstory) or a name (with instructions).")
         self.planning_in_use  # noqa: B018 - refuses a config that can't work
         if self.states or self.escalation:
-            from crewrt.agents.handoffs import Escalation, State, check_states
+            from crewrt.agents.handoffs import check_steering
 
-            if not all(
-                isinstance(*pair) for pair in [*product(self.states, [State]), *product(self.escalation, [Escalation])]
-            ):
-                raise ConfigurationError(
-                    "states takes a list of State objects, and escalation an Escalation or a list."
-                )
-            check_states(self.states)
+            check_steering(self.states, self.escalation)
         return self
 
     @cached_property
@@ -184,6 +174,9 @@ class Agent(Worker, Guarded, AgentRunnable[Streams]):
 
     def role_for(self, inputs: Mapping[str, Any] | None) -> str:
         return fill(self.role or self.name, inputs).strip()
+
+    def persona(self, inputs: Mapping[str, Any] | None) -> dict[str, str]:
+        return {name: fill(getattr(self, name), inputs) for name in ("role", "goal", "backstory")}
 
     def templates(self) -> Iterator[tuple[str, str]]:
         """Its own, and those of all that it can transfer to."""

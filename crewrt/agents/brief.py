@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel
 
 from crewrt.agents import prompts
+from crewrt.agents.equipment import offer_files
 from crewrt.agents.output import AgentOutput, Output
 from crewrt.agents.placeholders import fill
 from crewrt.llm.messages import Message, text_of
@@ -83,10 +84,10 @@ async def _notes(
     if agent.inject_date:
         notes.append(f"Current date: {await recorded(work, f'date:{work.turns}', lambda: _today(agent.date_format))}")
     if unread or read:
-        from crewrt.agents.attachments import describe_files, file_parts, read_file_tool, read_once
+        from crewrt.agents.attachments import describe_files, file_parts, read_once
 
         files = {**read, **(await read_once(work, f"files:{work.turns}", unread) if unread else {})}
-        work.offer_files({**work.files, **files}, read_file_tool({**work.files, **files}))
+        offer_files(work, files)
         notes.append(describe_files(files))
         parts = file_parts(files, work.llm)
     if work.retrieval:
@@ -145,11 +146,7 @@ def _folded(system: str, messages: list[Message]) -> list[Message]:
 
 
 def _render(work: "AgentRun", template: str, slot: str, text: str) -> str:
-    inputs = work.brief.inputs
-    values = {
-        **(inputs or {}),
-        **{name: fill(getattr(work.agent, name), inputs) for name in ("role", "goal", "backstory")},
-    }
+    values = {**(work.brief.inputs or {}), **work.agent.persona(work.brief.inputs)}
     pieces = [fill(piece, values) for piece in _slot(slot).split(template)]
     # A prompt template with no slot must not lose the task.
     return f"{pieces[0]}\n{text}" if len(pieces) == 1 and slot == "Prompt" else text.join(pieces)

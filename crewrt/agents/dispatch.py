@@ -1,22 +1,21 @@
 """A tool call as a step: checks, hooks, approval, the call itself, and the text that goes back to the model."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from inspect import Parameter, signature
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import to_json
 
 from crewrt import events, hooks
-from crewrt.agents.cache import InMemoryToolCache, cache_name
+from crewrt.agents.cache import InMemoryToolCache, cache_for, identity_of
 from crewrt.agents.context import ToolContext
 from crewrt.agents.signatures import legal_name
 from crewrt.agents.tools import BaseTool
 from crewrt.definition import list_problems
-from crewrt.errors import FatalError, HookAborted, HookError, HumanFeedbackPending
+from crewrt.errors import FatalError, HookAborted, HumanFeedbackPending
 from crewrt.llm.messages import Message, ToolCall
 from crewrt.llm.window import clip
 from crewrt.runtime.answers import Result
@@ -75,30 +74,34 @@ class ToolUse(Effect[ToolOutcome]):
     async def execute(self) -> ToolOutcome:
         if self._refusal is not None:
             return ToolOutcome(self._refusal, is_error=True)
-        tool = self.tool
         try:
-            self._check_limit()
-            # A request that was made is honoured, even if the predicate has changed its mind since.
-            if tool.requires_approval or self.path_of("approval") in self.run.journal.latest:
-                await self._seek_approval()
-                self._check_limit()
+            return await self._use()
         except Refused as refusal:
             return ToolOutcome(str(refusal), is_error=True)
+
+    async def _use(self) -> ToolOutcome:
+        tool, recorded = self.tool, self.run.journal.latest
+        self._check_limit()
+        if (was_asked := self.path_of("approval") in recorded) or tool.requires_approval:
+            from crewrt.agents.approval import seek_approval
+
+            if answer := await seek_approval(self, self._keywords, was_asked=was_asked):
+                await self._obey(answer)
+            self._check_limit()
         after = self._hooks(hooks.after_tool_call)
         if after and not self.shows_drafts():
             self.withheld = True
         self.idempotent = tool.idempotent
-        try:
-            is_plain = not after and self.path not in self.run.journal.latest
-            outcome = await (self._obtain() if is_plain else reviewed(self, self._obtain, after, self._review))
-        except Refused as refusal:
-            return ToolOutcome(str(refusal), is_error=True)
+        if after or self.path in recorded:
+            outcome = await reviewed(self, self._obtain, after, self._review)
+        else:
+            outcome = await self._obtain()
         outcome.is_answer = tool.result_as_answer and not outcome.is_error
         return outcome
 
     async def _obtain(self) -> ToolOutcome:
-        cache = self._cache = self._cache_in_use()
-        cached = cache.read(cache_name(self.tool), self.arguments) if cache else None
+        cache = self._cache = cache_for(self.tool, self)
+        cached = cache.read(identity_of(self.tool), self.arguments) if cache else None
         self._from_cache = cached is not None
         result = await self.act_once(self.arguments) if cached is None else cached
         return result if isinstance(result, ToolOutcome) else ToolOutcome(as_text(result))
@@ -122,31 +125,16 @@ class ToolUse(Effect[ToolOutcome]):
                 raise fatal from None
             return ToolOutcome(as_text(describe(error)), is_error=True)
         outcome = _outcome_of(result)
-        if outcome.effects:
-            return outcome
-        # What a tool made of one user's context must not serve another.
-        is_private = self.saw_context and self._cache is not self.run.tool_cache
-        if self._cache and not is_private and (not tool.cache_function or await self._wants_kept(result)):
-            self._cache.add(cache_name(tool), self.arguments, outcome.text)
+        if self._cache and not outcome.effects:
+            await self._keep(self._cache, result, outcome.text)
         return outcome
 
-    async def _wants_kept(self, result: Any) -> Any:
-        assert self.tool.cache_function is not None
-        return await call_user(self.tool.cache_function, dict(self.arguments), result)
-
-    def _cache_in_use(self) -> InMemoryToolCache | None:
-        tool, agent = self.tool, self.cast.agent
-        crews = getattr(self.cast.crew, "cache", None)
-        if not (tool.cache or tool.cache_function or crews or agent.cache_handler or agent.cache is not True):
-            return None
-        choices = (tool.cache, agent.cache_handler, agent.cache, crews)
-        if any(choice is False for choice in choices) or tool.requires_approval:
-            return None
-        if shared := next((choice for choice in choices if isinstance(choice, InMemoryToolCache)), None):
-            return shared
-        if self.run.tool_cache is None:
-            self.run.tool_cache = InMemoryToolCache()
-        return self.run.tool_cache  # type: ignore[no-any-return]
+    async def _keep(self, cache: InMemoryToolCache, result: Any, text: str) -> None:
+        if self.saw_context and cache is not self.run.tool_cache:
+            return  # what a tool made of one user's context must not serve another
+        wants_kept = self.tool.cache_function
+        if not wants_kept or await call_user(wants_kept, dict(self.arguments), result):
+            cache.add(identity_of(self.tool), self.arguments, text)
 
     def shared_rounds(self) -> int:
         """The tool rounds of a coworker, which count against the agent that delegated."""
@@ -176,21 +164,7 @@ class ToolUse(Effect[ToolOutcome]):
         if limit is not None and self.path not in journal.attempts and journal.tool_uses.get(self.label, 0) >= limit:
             raise Refused(f"{self.label} has reached its usage limit of {limit} calls. Go on without it.")
 
-    async def _seek_approval(self) -> None:
-        from crewrt.runtime.questions import Question
-
-        rule = self.tool.requires_approval
-        if callable(rule) and self.path_of("approval") not in self.run.journal.latest:
-            try:
-                if not await _apply(rule, self._keywords):
-                    return
-            except Exception as error:
-                raise HookError(f"The requires_approval of {self.label} raised {describe(error)}.") from error
-        message = self.tool.approval_message or f"Allow this call to {self.label}?"
-        question = Question(
-            "approval", message, about=self.fingerprint(), tool_name=self.label, arguments=self.arguments
-        )
-        answer = await question.perform(self, "approval")
+    async def _obey(self, answer: dict[str, Any]) -> None:
         if not answer["approved"]:
             raise Refused(f"A person denied this call, so it was not run. {answer['reason']}".strip())
         if answer.get("edited"):
@@ -296,20 +270,3 @@ def _fatal_errors(error: BaseException) -> Sequence[BaseException]:
     if isinstance(error, BaseExceptionGroup):
         return [fatal for inner in error.exceptions for fatal in _fatal_errors(inner)]
     return [error] if isinstance(error, FatalError) else []
-
-
-async def _apply(predicate: Callable[..., Any], keywords: dict[str, Any]) -> Any:
-    parameters = signature(predicate).parameters
-    if any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return await call_user(predicate, **keywords)
-    unknown = [p for name, p in parameters.items() if name not in keywords and p.default is p.empty]
-    if not unknown:
-        return await call_user(predicate, **{name: keywords[name] for name in parameters if name in keywords})
-    # A misspelt argument must not quietly get the whole dict, compare unequal, and let the call through.
-    name, hint = unknown[0].name, str(unknown[0].annotation).lower()
-    if len(unknown) == 1 and (len(name) == 1 or name in _ALL_ARGUMENTS or "dict" in hint or "mapping" in hint):
-        return await call_user(predicate, dict(keywords))
-    raise TypeError(f"the tool has no argument {name!r}. Take some of {list(keywords)}, or a dict named `arguments`")
-
-
-_ALL_ARGUMENTS = frozenset({"args", "arguments", "kwargs", "kw", "params", "inputs", "call", "tool_input", "tool_args"})

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from crewrt.knowledge.waiting import Write
 
 
+def one_or_more(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
 def _check_model(given: Any) -> Any:
     if given is not None and not isinstance(given, str):  # a name may still be registered later
         as_llm(given)
@@ -32,7 +36,7 @@ def _check_caching(given: Any) -> Any:
 
 
 def _check_guardrails(given: Any) -> list[Any]:
-    chain = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    chain = one_or_more(given)
     if not all(callable(each) or isinstance(each, str) or hasattr(each, "description") for each in chain):
         raise ConfigurationError("A guardrail is a function of the output, or a rule in plain language.")
     return chain

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, ConfigDict
 
 from crewrt import events
+from crewrt.agents.answering import structure_of
 from crewrt.agents.dispatch import as_text
 from crewrt.agents.output import AgentOutput, Output
 from crewrt.agents.structured import parse_answer
@@ -145,7 +146,7 @@ async def _replace(answer: AgentOutput, text: str, work: "AgentRun", name: str) 
     answer.raw = text
     answer.messages[-1] = {"role": "assistant", "content": text}
     try:
-        structure = await work.structure_of(text)
+        structure = await structure_of(work, text)
         answer.pydantic, answer.json_dict = (structure, None) if isinstance(structure, BaseModel) else (None, structure)
     except OutputValidationError as error:
         raise GuardrailError(

@@ -2,28 +2,21 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
-
-from pydantic import BaseModel
+from typing import TYPE_CHECKING, Any
 
 from crewrt import events
-from crewrt.agents import prompts
+from crewrt.agents import equipment, prompts
+from crewrt.agents.answering import answer_in, give_up, output_of, shaped
 from crewrt.agents.brief import Brief, Review, as_sent, for_new_speaker, request, system_prompt
 from crewrt.agents.dispatch import ToolUse
 from crewrt.agents.output import AgentOutput, AgentStep, StopReason, ToolResult
-from crewrt.agents.signatures import legal_name
-from crewrt.agents.structured import parse_answer
-from crewrt.agents.tools import BaseTool, is_toolset, tools_by_name
+from crewrt.agents.tools import BaseTool
 from crewrt.errors import (
-    ConfigurationError,
     ExecutionTimeoutError,
-    LLMRefusalError,
-    NoAnswerError,
-    OutputValidationError,
 )
 from crewrt.llm.call import CallPolicy, ModelCall
 from crewrt.llm.messages import Conversation, Message, Reply, ToolCall, text_of
-from crewrt.llm.model import LLM, as_llm
+from crewrt.llm.model import LLM
 from crewrt.llm.schemas import schema_of
 from crewrt.runtime.recorded import distinct, recorded
 from crewrt.runtime.scope import Cast, Scope
@@ -55,11 +48,11 @@ class AgentRun(Step[AgentOutput]):
     """The system message, if there is one."""
     turns = 0
     rounds_left = 0
-    _reader: BaseTool | None = None
-    _calls_before = 0
+    file_reader: BaseTool | None = None
+    calls_before = 0
     """How many tool calls had been made when the speaker took over."""
     _holds_text = False
-    _unrun: Sequence[ToolCall] = ()
+    unrun_calls: Sequence[ToolCall] = ()
     _deadline: asyncio.Timeout | None = None
     _speaker: Scope
     """The step whose text is the answer under review."""
@@ -117,12 +110,12 @@ class AgentRun(Step[AgentOutput]):
         while True:
             text, reason = await self._work()
             if reason == "tool_calls":
-                return self._output(text, None, reason)
-            output = await self._shape(text, reason)
-            checks = guardrails.setdefault(self.agent, guardrails.get(self.agent) or self._guardrails())
+                return output_of(self, text, None, reason)
+            output = await shaped(self, text, reason)
+            checks = guardrails[self.agent] = guardrails.get(self.agent) or self._guardrails()
             for review in [checks, *self.brief.reviews] if checks else self.brief.reviews:
                 if (objection := await review(self, output)) is not None:
-                    self._object(objection)
+                    self.send_back(objection)
                     break
             else:
                 if self.retrieval:
@@ -144,17 +137,17 @@ class AgentRun(Step[AgentOutput]):
         while self.rounds_left > 0:
             self.rounds_left -= 1
             chooser = self.tools and (self.agent.tool_model or getattr(self.cast.crew, "tool_model", None))
-            reply = await self._call_model(with_tools=True, chooser=chooser or None)
+            reply = await self.call_model(with_tools=True, chooser=chooser or None)
             if not reply.tool_calls:
-                return self._answer_in(await self._call_model(with_tools=False) if chooser else reply, "answer")
+                return answer_in(self, await self.call_model(with_tools=False) if chooser else reply, "answer")
             if options.get("execute_tools") is False:
-                self._unrun = reply.tool_calls
+                self.unrun_calls = reply.tool_calls
                 return reply.text, "tool_calls"
             if (answer := await self._use_tools(reply.tool_calls)) is not None:
                 return answer, "tool_answer"
         if self.history[-1]["role"] == "tool":
             self._say({"role": "user", "content": prompts.ANSWER_NOW})
-        return self._answer_in(await self._call_model(with_tools=False), "max_iter")
+        return answer_in(self, await self.call_model(with_tools=False), "max_iter")
 
     def open_stage(self) -> "Stage":
         from crewrt.agents.handoffs import Stage
@@ -167,34 +160,18 @@ class AgentRun(Step[AgentOutput]):
         stage = self.stage
         if stage and stage.agent is not self.agent:
             self._take_floor(stage.agent)
-        agent = self.agent
         if stage and self.brief.options and "response_format" not in self.brief.options:
-            self.brief.output_model = agent.response_format or self.entry.response_format
-        stronger = [each.llm for each in stage.escalations if each.llm is not None] if stage else []
-        chosen = self.cast.options.get("llm", stronger[-1] if stronger else None)
-        self.llm = agent.model if chosen is None else as_llm(chosen)
-        self.policy = CallPolicy(agent.retry_limit(self.llm), agent.respect_context_window)
-        tools = [
-            *((agent is self.entry and self.brief.tools) or (*agent.tools, *agent.mcps)),
-            *(stage.tools() if stage else ()),
-        ]
-        for toolset in filter(is_toolset, tools[:]):
-            tools += await toolset.get_tools()
-        self.tools = tools_by_name(tools)
-        if self.brief.extra_tools or self._reader:
-            self.tools = tools_by_name(filter(None, [*self.brief.extra_tools, self._reader])) | self.tools
-        if self.retrieval or agent.retrieves or self.entry.retrieves or getattr(self.cast.crew, "retrieves", False):
-            from crewrt.agents.retrieval import Retrieval
-
-            self.retrieval = self.retrieval or Retrieval(self)
-            self.tools = tools_by_name(self.retrieval.tools()) | self.tools
+            self.brief.output_model = self.agent.response_format or self.entry.response_format
+        self.llm = equipment.model_of(self)
+        self.policy = CallPolicy(self.agent.retry_limit(self.llm), self.agent.respect_context_window)
+        self.tools = await equipment.tools_of(self)
         return await system_prompt(self)
 
     async def _follow_stage(self, *, is_answered: bool) -> None:
         speaker = self.agent
         system = await self._equip()
         if self.agent is not speaker:
-            self._calls_before = len(self.tool_results)
+            self.calls_before = len(self.tool_results)
         if self.agent not in self._briefed and not is_answered:
             self._briefed.append(self.agent)
             self.history += await for_new_speaker(self, system)
@@ -205,29 +182,24 @@ class AgentRun(Step[AgentOutput]):
         self.opening = [{"role": "system", "content": system}] if system and self.agent.use_system_prompt else []
         self.conversation = Conversation(as_sent(self, system))
 
-    def offer_files(self, files: Mapping[str, Any], reader: BaseTool) -> None:
-        if self.tools.get(reader.name) in (None, self._reader):  # a tool of the user's by that name wins
-            self.tools[reader.name] = reader
-        self.files, self._reader = files, reader
-
     def _say(self, message: Message) -> None:
         self.history.append(message)
         self.conversation.messages.append(message)
 
-    async def _call_model(self, *, with_tools: bool, chooser: LLM | None = None) -> Reply:
+    async def call_model(self, *, with_tools: bool, chooser: LLM | None = None) -> Reply:
         """A `chooser` only picks tools: its words are neither streamed nor taken as the answer."""
         if self.turns:
             await asyncio.sleep(0)  # replayed steps and function models never yield by themselves
         if self._deadline and self._deadline.expired():
             raise TimeoutError  # a tool swallowed the cancellation
         if self.turns >= self.brief.options.get("max_turns", self.turns + 1):
-            self._give_up(f"had no accepted answer after max_turns={self.turns}. Raise it.")
+            give_up(self, f"had no accepted answer after max_turns={self.turns}. Raise it.")
         specs = [tool.spec for tool in self.tools.values()]
         call = self._speaker = ModelCall(chooser or self.llm, self.conversation, specs, self.policy)
         call.iteration, call.aside = self.turns, chooser is not None
         if self.tools:
-            call.tool_choice = self._tool_choice() if with_tools else "none"
-            call.parallel_tool_calls = self._in_parallel()
+            call.tool_choice = equipment.tool_choice(self) if with_tools else "none"
+            call.parallel_tool_calls = equipment.parallel_calls(self)
         # An enforced schema stops some servers from calling tools, so the two never go together.
         if self.brief.output_model and not (self.tools and with_tools):
             call.output = schema_of(self.brief.output_model)
@@ -240,26 +212,10 @@ class AgentRun(Step[AgentOutput]):
             self._say(message)
         return reply
 
-    def _tool_choice(self) -> str | None:
-        choice = self.brief.options.get("tool_choice", self.agent.tool_choice)
-        if choice in (None, "auto", "none"):
-            return choice  # type: ignore[no-any-return]
-        since = 0 if "tool_choice" in self.brief.options else self._calls_before
-        if len(self.tool_results) > since:  # forcing every turn would never end
-            return None
-        if choice != "required" and legal_name(choice) not in self.tools:
-            raise ConfigurationError(
-                f"tool_choice is {choice!r}. Use auto, none, required or one of {list(self.tools)}."
-            )
-        return legal_name(choice)
-
-    def _in_parallel(self) -> bool | None:
-        return self.brief.options.get("parallel_tool_calls", self.agent.parallel_tool_calls)  # type: ignore[no-any-return]
-
     async def _use_tools(self, calls: Sequence[ToolCall]) -> str | None:
         """Run the calls of one reply, and return the answer if one of them gave it."""
         uses = {f"tool:{self.turns - 1}.{index}": ToolUse(call, self.tools) for index, call in enumerate(calls)}
-        if self._in_parallel() is False:
+        if equipment.parallel_calls(self) is False:
             outcomes = [await use.perform(self, key) for key, use in uses.items()]
         else:
             outcomes = await perform_together(self, uses)
@@ -286,51 +242,6 @@ class AgentRun(Step[AgentOutput]):
                 await self._speaker.publish("text", (answer,))
         return answer
 
-    def _answer_in(self, reply: Reply, reason: StopReason) -> tuple[str, StopReason]:
-        if not reply.text.strip():
-            if reply.refusal:
-                raise LLMRefusalError(f"{self.llm.model} gave agent {self.role!r} no answer: {reply.refusal}")
-            if reply.finish_reason == "length":
-                self._give_up("used up its output tokens before it wrote an answer. Raise the LLM's max_tokens.")
-            if reason == "max_iter":
-                self._give_up(
-                    f"had no answer after {self.turns} turns. Raise max_iter={self.entry.max_iter} or max_turns."
-                )
-        return reply.text, "length" if reply.finish_reason == "length" else reason
-
-    def _give_up(self, why: str) -> NoReturn:
-        raise NoAnswerError(f"Agent {self.role!r} {why}", messages=list(self.history))
-
-    async def _shape(self, text: str, reason: StopReason) -> AgentOutput:
-        """Validate the answer if a structure was asked for, and ask again a bounded number of times."""
-        if self.cast.task and reason == "answer" and not text.strip():  # in a chat, silence can be an answer
-            self._object(prompts.ANSWER_NOW)
-            text, reason = self._answer_in(await self._call_model(with_tools=False), reason)
-            if not text.strip():
-                self._give_up("gave an empty answer twice. Make the task clearer, or use another model.")
-        model = self.brief.output_model
-        retries = 0
-        while True:
-            try:
-                return self._output(text, await self.structure_of(text), reason)
-            except OutputValidationError as error:
-                problem = f"{error}{' (the token limit cut it off)' if reason == 'length' else ''}"
-            if retries == self.agent.max_output_retries:
-                wanted = model.__name__ if model else "output"
-                raise OutputValidationError(
-                    f"Agent {self.role!r} gave no valid {wanted} in {retries + 1} tries: "
-                    f"{problem}. Simplify it, or raise max_output_retries. The last answer was: {text[:300]!r}",
-                    raw=text,
-                )
-            retries += 1
-            self._object(prompts.FIX_STRUCTURE.format(problem=problem))
-            reply = await self._call_model(with_tools=False)
-            text, reason = self._answer_in(reply, "answer" if reason == "length" else reason)
-
-    async def structure_of(self, text: str) -> Any:
-        model, convert = self.brief.output_model, self.brief.convert
-        return await convert(self, text) if convert else parse_answer(text, model) if model else None
-
     def _guardrails(self) -> Review | None:
         """Those of the agent that was kicked off hold for whoever answers in its place."""
         speakers = () if self.agent is self.entry else self.agent.guardrail_chain
@@ -348,7 +259,7 @@ class AgentRun(Step[AgentOutput]):
             self._speaker.withheld = False
             await self._speaker.publish("text", (answer,))
 
-    def _object(self, objection: str) -> None:
+    def send_back(self, objection: str) -> None:
         if self.readers and not self._speaker.withheld and not self.replayed:
             self._speaker.withdraw()
         self._say({"role": "user", "content": objection})
@@ -364,26 +275,6 @@ class AgentRun(Step[AgentOutput]):
                 await call_user(callback, step)
 
             await recorded(self, f"step_callback:{key}.{index}", call, step.output)
-
-    def _output(self, text: str, structure: Any, reason: StopReason) -> AgentOutput:
-        is_model = isinstance(structure, BaseModel)
-        return AgentOutput(
-            raw=structure.model_dump_json(by_alias=True) if is_model else text,
-            pydantic=structure if is_model else None,
-            json_dict=None if is_model else structure,
-            token_usage=total_usage(self.charges),
-            charges=self.charges,
-            run_id=self.run.run_id,
-            agent_name=self.agent.name or self.role,
-            agent_role=self.role,
-            messages=list(self.history),
-            tool_results=self.tool_results,
-            stop_reason=reason,
-            tool_calls=list(self._unrun),
-            context=self.cast.options.get("context"),
-            state=self.stage.state.name if self.stage and self.stage.state else None,
-            collected=self.stage.collected if self.stage else {},
-        )
 
     def keeps_output(self) -> bool:
         return self.parent is not None and not self.parent.withheld

@@ -40,9 +40,9 @@ class PlanningConfig:
 
 
 async def make_plan(work: "AgentRun", config: PlanningConfig, description: str, system: str) -> str:
-    agent, attempts = work.agent, config.max_attempts or 3
+    attempts = config.max_attempts or 3
     tools = "; ".join(f"{name}: {tool.description}" for name, tool in work.tools.items()) or "none"
-    values = {name: fill(getattr(agent, name), work.brief.inputs) for name in ("role", "goal", "backstory")}
+    values = work.agent.persona(work.brief.inputs)
     values |= {"description": description, "tools": tools, "max_steps": str(config.max_steps), "expected_output": ""}
     request = [fill(config.plan_prompt or _PLAN, values), _DETAIL[config.reasoning_effort], _VERDICT * (attempts > 1)]
     messages: list[Message] = [

@@ -1,7 +1,8 @@
+from functools import partial
 from itertools import count
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from crewrt import BaseTool, InMemoryToolCache, ToolContext, tool
 from crewrt.testing import ScriptedLLM, ToolCall
@@ -112,3 +113,60 @@ async def test_tools_of_one_name_with_other_settings_share_no_results():
     cache, tools = InMemoryToolCache(), [Rate(country="fr"), Rate(country="de"), rate_in("it"), rate_in("es")]
     helpers = [agent(ScriptedLLM([ToolCall("rate"), "ok"]), each, cache_handler=cache) for each in tools]
     assert [(await each.kickoff("Go")).tool_results[0].result for each in helpers] == ["fr", "de", "it", "es"]
+
+
+class Tenant:
+    def __init__(self, name):
+        self.name = name
+
+    def rate(self) -> str:
+        return self.name
+
+
+class Keyed(BaseTool):
+    name: str = "rate"
+    key: SecretStr | Tenant
+
+    def _run(self) -> str:
+        return self.key.name if isinstance(self.key, Tenant) else self.key.get_secret_value()
+
+
+class Private(BaseTool):
+    name: str = "rate"
+
+    def __init__(self, tenant):
+        super().__init__()
+        self._tenant = tenant
+
+    def _run(self) -> str:
+        return self._tenant
+
+
+def rate(country: str) -> str:
+    return country
+
+
+@pytest.mark.parametrize(
+    "tool_for",
+    [
+        lambda name: Tenant(name).rate,
+        lambda name: partial(rate, country=name),
+        lambda name: Keyed(key=name),
+        lambda name: Keyed(key=Tenant(name)),
+        Private,
+    ],
+)
+async def test_a_shared_cache_keeps_apart_the_tools_of_two_tenants(tool_for):
+    cache = InMemoryToolCache()
+    helpers = [agent(ScriptedLLM([ToolCall("rate"), "ok"]), tool_for(name), cache_handler=cache) for name in "ab"]
+    assert [(await each.kickoff("Go")).tool_results[0].result for each in helpers] == ["a", "b"]
+
+
+@pytest.mark.parametrize("tool_of", [lambda tenant: tenant.rate, lambda tenant: Keyed(key=tenant)])
+async def test_tools_made_anew_of_the_same_things_share_results(tool_of):
+    cache, tenant, results = InMemoryToolCache(), Tenant("first"), []
+    for _ in range(2):
+        helper = agent(ScriptedLLM([ToolCall("rate"), "ok"]), tool_of(tenant), cache_handler=cache)
+        results.append((await helper.kickoff("Go")).tool_results[0].result)
+        tenant.name = "changed"
+    assert results == ["first", "first"]
