@@ -13,6 +13,7 @@ from typing import Any
 from crewrt.postgres import Database
 from crewrt.runtime.answers import HumanRequest
 from crewrt.runtime.journal import encode
+from crewrt.server.callers import prefix_of
 from crewrt.server.catalog import Order
 from crewrt.server.ending import Ending
 from crewrt.server.schemas import ListRuns
@@ -31,8 +32,10 @@ MIGRATIONS = [
         request text NOT NULL,
         token text NOT NULL,
         queue text NOT NULL,
+        session text,
         created_at float8 NOT NULL DEFAULT extract(epoch FROM clock_timestamp()),
         status text NOT NULL DEFAULT 'running',
+        queued_at timestamptz NOT NULL DEFAULT clock_timestamp(),
         woken_at timestamptz NOT NULL DEFAULT clock_timestamp(),
         ending text,
         answers text,
@@ -43,6 +46,9 @@ MIGRATIONS = [
     ) WITH (fillfactor = 70);
     CREATE INDEX ON crewrt.submissions (created_at);
     CREATE INDEX ON crewrt.submissions (status) WHERE status = 'running';
+    CREATE INDEX ON crewrt.submissions (session, queued_at) WHERE status = 'running' AND session IS NOT NULL;
+    CREATE UNIQUE INDEX one_turn_at_a_time ON crewrt.submissions (session)
+        WHERE status = 'running' AND tries > 0 AND session IS NOT NULL;
     CREATE TABLE crewrt.fleet AS SELECT left(md5(random()::text), 8) AS id;
     CREATE TABLE crewrt.events (
         run_id text COLLATE "C" REFERENCES crewrt.submissions ON DELETE CASCADE,
@@ -67,17 +73,28 @@ WITH verdict AS (
         WHEN (SELECT count(*) FROM crewrt.submissions WHERE status = 'running') >= $5 THEN 'full'
     END AS refusal
 ), added AS (
-    INSERT INTO crewrt.submissions SELECT $1, $2::text, $3::text, $4, $6::text FROM verdict WHERE refusal IS NULL
-    ON CONFLICT DO NOTHING RETURNING 'done'
+    INSERT INTO crewrt.submissions SELECT $1, $2::text, $3::text, $4, $6::text, $7::text FROM verdict
+    WHERE refusal IS NULL ON CONFLICT DO NOTHING RETURNING 'done'
 )
 SELECT coalesce((SELECT refusal FROM verdict), (SELECT * FROM added), 'exists')
 """
 
-# Temporal's clock orders the attempts, so one that a frozen worker starts late can't displace its successor.
-_TAKE = """
-UPDATE crewrt.submissions SET attempt = attempt + 1, tries = tries + 1, scheduled_at = $2
-WHERE run_id = $1 AND status = 'running' AND scheduled_at <= $2 RETURNING *
+# The turn whose time it is in the session of `run`: one that has begun, or else the one that has waited longest.
+_TURN = """
+SELECT turn.run_id, turn.queue FROM crewrt.submissions AS turn
+WHERE turn.session = run.session AND turn.status = 'running'
+ORDER BY turn.tries = 0, turn.queued_at, turn.run_id LIMIT 1
 """
+_IS_DUE = f"(session IS NULL OR run_id = (SELECT run_id FROM ({_TURN}) AS due))"
+
+# Temporal's clock orders the attempts, so one that a frozen worker starts late can't displace its successor.
+# If two turns each believe that they are first, the unique index fails one, and Temporal tries that again.
+_TAKE = f"""
+UPDATE crewrt.submissions AS run SET attempt = attempt + 1, tries = tries + 1, scheduled_at = $2
+WHERE run_id = $1 AND status = 'running' AND scheduled_at <= $2 AND {_IS_DUE} RETURNING *
+"""
+
+_NEXT_TURN = f"SELECT due.* FROM crewrt.submissions AS run, LATERAL ({_TURN}) AS due WHERE run.run_id = $1"
 
 
 def _with_event(change: str, *channels: str) -> str:
@@ -101,7 +118,7 @@ _REPORT = _with_event(
 )
 _REOPEN = _with_event(
     """SET last_id = last_id + 1, status = 'running', ending = NULL, tries = 0, answers = coalesce($4, answers),
-        woken_at = clock_timestamp()
+        queued_at = clock_timestamp(), woken_at = clock_timestamp()
     WHERE status IN ('paused', 'failed') AND last_id = $5""",
     EVENTS,
 )
@@ -112,10 +129,11 @@ _CANCEL = _with_event(
     STOPS,
 )
 
-_OVERDUE = """
+_OVERDUE = f"""
 UPDATE crewrt.submissions SET woken_at = clock_timestamp() WHERE run_id IN (
-    SELECT run_id FROM crewrt.submissions
+    SELECT run_id FROM crewrt.submissions AS run
     WHERE status = 'running' AND tries = 0 AND queue = $1 AND woken_at < clock_timestamp() - $2 * interval '1 second'
+        AND {_IS_DUE}
     ORDER BY woken_at LIMIT 100 FOR UPDATE SKIP LOCKED
 ) RETURNING run_id
 """
@@ -142,7 +160,8 @@ class Board:
     async def submit(self, run_id: str, order: Order, request: Mapping[str, Any], queue: str, most: int | None) -> str:
         """`done`, `exists`, or `full` if `most` runs are going."""
         terms, asked = json.dumps(asdict(order)), encode(request, "What submit was given").decode()
-        return str((await self._fetch(_SUBMIT, run_id, terms, asked, _token(), most, queue))[0][0])
+        session = order.session and prefix_of(order.owner) + order.session
+        return str((await self._fetch(_SUBMIT, run_id, terms, asked, _token(), most, queue, session))[0][0])
 
     async def withdraw(self, run_id: str) -> bool:
         """Unless a worker has taken it."""
@@ -163,6 +182,10 @@ class Board:
     async def take(self, run_id: str, scheduled_at: datetime) -> Any:
         """The run's row, which from now on only this attempt can report to; or None."""
         return next(iter(await self._fetch(_TAKE, run_id, scheduled_at)), None)
+
+    async def next_turn(self, run_id: str) -> Any:
+        """The id and queue of the run whose turn it is in this one's session; or None."""
+        return next(iter(await self._fetch(_NEXT_TURN, run_id)), None)
 
     async def report(self, reports: Sequence[tuple[str, int, int, list[Entry], str | None, str | None]]) -> list[bool]:
         """Each is a run's id, attempt, last event id, new entries, and any status and ending. False is a refusal."""
@@ -188,7 +211,7 @@ class Board:
         return {row["place"] - 1: row for row in await self._fetch(_READ, run_ids, seen)}
 
     async def standings(self, run_ids: Sequence[str]) -> dict[str, Any]:
-        query = "SELECT run_id, status, attempt, queue FROM crewrt.submissions WHERE run_id = ANY($1)"
+        query = "SELECT run_id, status, attempt, queue, session FROM crewrt.submissions WHERE run_id = ANY($1)"
         return {row["run_id"]: row for row in await self._fetch(query, run_ids)}
 
     async def newest(self, prefix: str, query: ListRuns) -> list[Any]:

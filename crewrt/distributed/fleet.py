@@ -68,14 +68,19 @@ class Fleet:
         session: str | None = None,
         owner: str | None = None,
         run_id: str | None = None,
+        detailed: bool | None = None,
     ) -> RemoteRun:
-        """Start what the workers have under this name. `owner` is what their `context_for` is given."""
+        """Start what the workers have under this name. `owner` is what their `context_for` is given.
+
+        An owner can follow the run through a replica, so its events are `detailed` by default only if it has none.
+        """
         if not (isinstance(name, str) and isinstance(inputs, Mapping | None) and isinstance(message, str | None)):
             raise ConfigurationError("submit takes a name, with a dict of inputs or message='text'.")
         for text in (run_id, session):
             if text is not None and not (isinstance(text, str) and 0 < len(text) <= 200 and text.isprintable()):
                 raise ConfigurationError("A run_id or session is printable text of 1 to 200 characters.")
-        order = Order(name, None if owner is None else str(owner), session, detailed=True)
+        detailed = owner is None if detailed is None else detailed
+        order = Order(name, None if owner is None else str(owner), session, detailed)
         # It may be a persisted flow, whose runs are named after its state.
         state_id = (inputs or {}).get("id") if run_id is None else None
         try:
@@ -154,14 +159,23 @@ class Fleet:
             await self.checkpoint.cancel(run_id, takeover=True)
 
     async def _wake_if(self, run_id: str, status: str) -> None:
-        """The change is saved, so it is no error if Temporal is away: workers wake what nobody has taken."""
         if (row := (await self.board.standings([run_id])).get(run_id)) and row["status"] == status:
             if status == "cancelled":
                 await self.close_journal(run_id)
-            try:
-                await self.wake(run_id, row["queue"])
-            except SchedulerUnavailableError as error:
-                logger().warning("run_not_woken", run_id=run_id, reason=str(error))
+                await self.pass_turn(row)
+            await self._wake_or_leave(run_id, row["queue"])
+
+    async def pass_turn(self, ended: Any) -> None:
+        """Wake the turn that has waited for the run of this row."""
+        if ended["session"] and (turn := await self.board.next_turn(ended["run_id"])):
+            await self._wake_or_leave(turn["run_id"], turn["queue"])
+
+    async def _wake_or_leave(self, run_id: str, queue: str) -> None:
+        """For a change that is saved. It is no error if Temporal is away: workers wake what nobody has taken."""
+        try:
+            await self.wake(run_id, queue)
+        except SchedulerUnavailableError as error:
+            logger().warning("run_not_woken", run_id=run_id, reason=str(error))
 
     async def wake(self, run_id: str, queue: str) -> None:
         """Signal the run's workflow, which is started if there is none. Doing so twice does no harm."""

@@ -121,11 +121,15 @@ class Advancer:
         refusal: Exception = RunConflictError("A later attempt holds the run.")
         if row := await self._board.take(run_id, activity.info().current_attempt_scheduled_time):
             try:
-                return await self._attempt(row)
+                status: str = await self._attempt(row)
+                await self._fleet.pass_turn(row)
+                return status
             except RunConflictError as error:
                 refusal = error
-        status: str = (await self._board.standings([run_id])).get(run_id, {"status": "cancelled"})["status"]
+        status = (await self._board.standings([run_id])).get(run_id, {"status": "cancelled"})["status"]
         if status == "running":
+            if (turn := await self._board.next_turn(run_id)) and turn["run_id"] != run_id:
+                return "queued"  # the turn before it wakes it, so it holds no worker's slot meanwhile
             raise refusal
         if status == "cancelled":
             await self._fleet.close_journal(run_id)

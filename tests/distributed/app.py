@@ -46,9 +46,15 @@ async def model(messages):
     return ToolCall(plan[len(results)][0], {"item": plan[len(results)][1]})
 
 
+async def hear(messages):
+    await note(f"hear {messages[-1]['content']}")
+    return "|".join(message["content"] for message in messages if message["role"] == "user")
+
+
 clerk = Agent(role="Clerk", llm=model, tools=[pay, look, refund], checkpoint=True)
 desk = Crew(tasks=[Task(description="do {plan}", expected_output="The results", agent=clerk)])
 echo = Agent(name="Echo", llm=lambda messages: "|".join(m["content"] for m in messages if m["role"] == "user"))
+listener = Agent(name="Listener", llm=hear)
 teller = Agent(name="Teller", llm="openai/test")
 
 

@@ -126,6 +126,53 @@ async def test_a_run_that_cannot_work_fails_with_the_cause_and_can_be_resumed(fl
     assert ((await run.result()).raw, calls().count("pay a")) == ("paid a", 1)
 
 
+async def test_turns_of_one_session_follow_each_other_over_all_workers(fleet, start_worker):
+    workers, gate = [await start_worker("--max-runs", "1") for _ in range(2)], hold("hear a")
+    turns = [await fleet.submit("listener", message=text, session="s") for text in "abcd"]
+    await held_at("hear a")
+    of_another_owner = await fleet.submit("listener", message="x", session="s", owner="bob")
+    assert ((await of_another_owner.result()).raw, sorted(calls())) == ("x", ["hear a", "hear x"])
+
+    await turns.pop(2).cancel()
+    await kill(next(each for each in workers if ("hear a", str(each.pid)) in effects()))
+    gate.unlink()
+
+    assert [(await turn.result()).raw for turn in turns] == ["a", "a|b", "a|b|d"]
+
+
+async def test_turns_that_are_submitted_at_once_are_all_kept_and_each_sees_those_before(fleet, start_worker):
+    for _ in range(2):
+        await start_worker()
+    turns = await asyncio.gather(*(fleet.submit("listener", message=text, session="s") for text in "abcdefgh"))
+
+    *_, last = seen = sorted([(await turn.result()).raw.split("|") for turn in turns], key=len)
+
+    assert (seen, sorted(last)) == ([last[:count] for count in range(1, 9)], [*"abcdefgh"])
+
+
+async def test_a_turn_that_pauses_or_is_cancelled_lets_the_next_begin(fleet, start_worker):
+    await start_worker()
+    hold("hear a")
+    paused = await fleet.submit("clerk", message="do refund:a", session="s")
+    held, last = [await fleet.submit("listener", message=text, session="s") for text in "ab"]
+    await held_at("hear a")
+    await paused.answer({(await pause_of(paused)).id: True})
+    await held.cancel()
+
+    assert [(await turn.result()).raw for turn in (last, paused)] == ["b", "refunded a for None"]
+    assert calls().index("hear b") < calls().index("refund a")
+
+
+async def test_an_owner_is_not_shown_the_details_of_a_run_that_was_submitted_for_them(fleet, start_worker, options):
+    await start_worker()
+    Path("model is down").touch()
+    runs = [await fleet.submit("clerk", message="do pay:a", owner="ana", detailed=each) for each in (None, True)]
+    with pytest.raises(RunFailedError, match="model is down"):
+        await runs[0].result()
+    async with serving_process(*options) as (_, ana):
+        assert ["model is down" in str(await ana.events(run.run_id)) for run in runs] == [False, True]
+
+
 async def test_another_worker_finishes_the_run_of_a_killed_one(fleet, start_worker):
     first, gate = await start_worker(), hold("model a2")
     run = await fleet.submit("desk", {"plan": "pay:a pay:b pay:c"})
