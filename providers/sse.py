@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from crewrt.errors import LLMConnectionError
+from crewrt.errors import LLMConnectionError, LLMError
 
 LARGEST_EVENT = 64 * 2**20
 
@@ -99,14 +99,17 @@ def _payloads(lines: list[bytes]) -> list[bytes]:
 
 
 def parse_json(data: bytes) -> Any:
+    """Raise `ValueError` for what is not JSON, which may be a reply that was cut off."""
     try:
-        return from_json(data)
-    except ValueError:  # a token limit can cut a character in half, which only the standard parser lets pass
         try:
+            return from_json(data)
+        except ValueError:  # a token limit can cut a character in half, which only the standard parser lets pass
             lenient = json.loads(data.decode(errors="replace"))
             return from_json(json.dumps(lenient, ensure_ascii=False).encode(errors="replace"))
-        except RecursionError:
-            raise ValueError("it is nested too deeply") from None
+    except (RecursionError, ValueError) as error:
+        if "recursion" not in str(error):
+            raise
+    raise LLMError("The server sent JSON that is nested over the limit of 200 levels. Ask for a flatter answer.")
 
 
 def _decode(payload: bytes, name: bytes) -> Any:

@@ -99,7 +99,9 @@ def _apply(function: Callable[..., Any], *numbers: float) -> int | float:
     except ZeroDivisionError:
         raise ToolError("Division by zero has no result.") from None
     except OverflowError:
-        raise ToolError("The result is too large to work out.") from None
+        raise ToolError(
+            f"The result is too large: there is a limit of {MOST_DIGITS:,} digits, or 1e308 for a fraction."
+        ) from None
     except (TypeError, ValueError) as error:
         raise ToolError(f"That has no result: {error}.") from None
     if not isinstance(result, int | float):

@@ -120,7 +120,7 @@ class _Survey:
             drawn = _entry(objects, NameObject.unnumber(bytes(name)).decode(errors="replace"))
             if _entry(drawn, "/Subtype") == "/Image":
                 drawing.has_image = True
-            elif drawn is not None:
+            elif isinstance(drawn, StreamObject):
                 form = self._form(drawn, objects, level + 1)
                 drawing.size += times * form.size
                 drawing.forms += times * (form.forms + 1)
