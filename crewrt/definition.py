@@ -106,6 +106,12 @@ class Identified(Definition):
         )
 
 
+def checked_id(given: Any, what: str) -> str:
+    if isinstance(given, str) and 0 < len(given) <= 512 and given.isprintable():
+        return given
+    raise ConfigurationError(f"{what} is printable text of 1 to 512 characters, but got {given!r:.80}.")
+
+
 def warn_user(message: str) -> None:
     """Point at the user's line, however many constructors lie between."""
     level, frame = 1, sys._getframe()

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, TypeVar, Un
 from uuid import UUID
 
 from crewrt import state
-from crewrt.definition import did_you_mean
+from crewrt.definition import checked_id, did_you_mean
 from crewrt.errors import ConfigurationError, HumanFeedbackPending, ResumeMismatchError, RunConflictError
 from crewrt.files import file_refs, gather_files
 from crewrt.runtime.blocking import block_on, refuse_to_block
@@ -189,8 +189,8 @@ class Runnable(Generic[T]):
         if first is not None and options.setdefault(self.first_option, first) is not first:
             raise TypeError(f"kickoff got {self.first_option!r} twice.")
         run_id, config = options.pop("run_id", None), as_checkpoint(options.pop("checkpoint", self.checkpoint))
-        if run_id is not None and not (isinstance(run_id, str) and 0 < len(run_id) <= 512 and run_id.isprintable()):
-            raise ConfigurationError(f"A run_id is printable text of 1 to 512 characters, but got {run_id!r:.80}.")
+        if run_id is not None:
+            checked_id(run_id, "A run_id")
         if not isinstance(options.get("inputs", {}), Mapping):
             raise ConfigurationError("inputs must map placeholder names to values, as in inputs={'topic': 'bees'}.")
 

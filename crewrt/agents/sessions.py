@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from threading import Lock
 from typing import Any, Self
 
+from crewrt.definition import checked_id
 from crewrt.errors import ConfigurationError
 from crewrt.llm.messages import Message
 from crewrt.pricing import cost_of
@@ -29,9 +30,7 @@ class Session:
         """`history_window` is how many messages the model is shown. `store` is a `CheckpointConfig`, or True."""
         if history_window is not None and history_window < 1:
             raise ConfigurationError("history_window must be at least 1, or None for no limit.")
-        self.id = os.urandom(16).hex() if id is None else id
-        if not (isinstance(self.id, str) and 0 < len(self.id) <= 512 and self.id.isprintable()):
-            raise ConfigurationError("A session's id is printable text of 1 to 512 characters.")
+        self.id = os.urandom(16).hex() if id is None else checked_id(id, "A session's id")
         self.history_window, self.store = history_window, as_checkpoint(store)
         self._data: Data = _empty()
         self._transcripts: dict[str, list[Message]] = {}

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from crewrt.agents.output import Output, WorkOutput
+from crewrt.agents.output import Output, StopReason, WorkOutput
 
 
 class OutputFormat(StrEnum):
@@ -52,6 +52,12 @@ class CrewOutput(Output):
 
     tasks_output: list[TaskOutput] = []
     inputs: dict[str, Any] = Field(default={}, repr=False)
+
+    @property
+    def stop_reason(self) -> StopReason:
+        """`length` if the token limit cut any task short, since later tasks built on it; else the last task's."""
+        reasons = [task.stop_reason for task in self.tasks_output if task.stop_reason != "skipped"]
+        return "length" if "length" in reasons else reasons[-1] if reasons else "answer"
 
     def shown(self) -> dict[str, Any]:
         return {**super().shown(), "tasks": [task.shown() for task in self.tasks_output]}

@@ -113,11 +113,7 @@ class TaskRun(Step[TaskOutput]):
             raw=answer.raw,
             pydantic=model,
             json_dict=json_dict,
-            output_format=OutputFormat.PYDANTIC
-            if model
-            else OutputFormat.RAW
-            if json_dict is None
-            else OutputFormat.JSON,
+            output_format=OutputFormat("pydantic" if model else "raw" if json_dict is None else "json"),
             token_usage=answer.token_usage,
             charges=answer.charges,
             run_id=answer.run_id,

@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import sha256
@@ -12,26 +12,25 @@ from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from pydantic import ValidationError
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from crewrt.errors import CheckpointError
 from crewrt.runtime.journal import Header, Record, encode
 from crewrt.state.claims import Refused, Standing, StoreClaim, Write
+from crewrt.state.json_lines import (
+    as_lines,
+    parse_line,
+    read_contents,
+    read_document,
+    standing_in,
+    status_line,
+    whole_lines,
+)
 from crewrt.state.local import LocalStore, make_private_folder
-from crewrt.state.store import FORMAT_VERSION, DocumentWrite, RunInfo, Store, check_format
+from crewrt.state.store import FORMAT_VERSION, DocumentWrite, Store
 from crewrt.threads import in_thread
 
 T = TypeVar("T")
-
-_STATUS_LINE = b'{"op":"status"'
-_RECORDS: dict[str, dict[str, Any]] = {
-    **{op: {"path": str} for op in ("start", "done", "pause", "ask", "forget", "fork")},
-    "status": {"status": str, "epoch": int, "holder": str, "at": int | float},
-}
-"""For each `op`, the fields that its line must have. So too for a run's first line, and for a document."""
-_HEADER = {"run_id": str, "kind": str, "name": str, "created_at": int | float}
-_DOCUMENT = {"version": int, "data": object, "log_sizes": dict}
 
 
 class JsonProvider:
@@ -83,7 +82,7 @@ class JsonStore(LocalStore):
         if file.exists():
             raise Refused
         first = to_json({"format": FORMAT_VERSION, "created_at": time.time(), **(write.header or {})}) + b"\n"
-        data, mark = first + _lines(write.records), _status_line(write)
+        data, mark = first + as_lines(write.records), status_line(write)
         self._replace(file, data + mark)
         self._marks[write.claim] = len(data), mark, len(data) + len(mark)
 
@@ -104,10 +103,10 @@ class JsonStore(LocalStore):
         if not file.exists():
             raise Refused
         with open(file, "r+b", buffering=0) as stream:
-            status = _status_line(write) if write.status else b""
+            status = status_line(write) if write.status else b""
             if write.action == "claim":
-                whole = _whole_lines(stream.readall())
-                if _standing(whole, file).epoch != claim.epoch - 1:
+                whole = whole_lines(stream.readall())
+                if standing_in(whole, file).epoch != claim.epoch - 1:
                     raise Refused
                 place, mark, end = len(whole), status, len(whole)
                 stream.truncate(end)  # drops a torn last line
@@ -117,7 +116,7 @@ class JsonStore(LocalStore):
                 stream.seek(place)
                 if stream.read(len(mark)) != mark or stream.seek(0, os.SEEK_END) != end:
                     raise Refused
-            data = _lines(write.records) + status
+            data = as_lines(write.records) + status
             stream.seek(end)
             try:
                 written = 0
@@ -137,11 +136,11 @@ class JsonStore(LocalStore):
         standings = []
         for file in [self._file(run_id)] if exact else self.path.glob(f"{_readable(run_id)}*.{'[0-9a-f]' * 12}.jsonl"):
             with suppress(FileNotFoundError):
-                standings.append(_standing(_whole_lines(file.read_bytes()), file))
+                standings.append(standing_in(whole_lines(file.read_bytes()), file))
         return standings
 
     async def _contents(self, run_id: str) -> tuple[Header, list[Record]]:
-        return await in_thread(_read_contents, self._file(run_id))
+        return await in_thread(read_contents, self._file(run_id))
 
     async def read_document(self, key: str) -> tuple[int, Any]:
         document = await self._on_disk(self._document, key)
@@ -154,7 +153,7 @@ class JsonStore(LocalStore):
         def read() -> list[Any]:
             size, file = self._document(key)["log_sizes"].get(topic), self._document_file(key, topic)
             lines = file.read_bytes()[:size].splitlines() if size else []
-            return [_parse(line, file, number) for number, line in enumerate(lines, 1)]
+            return [parse_line(line, file, number) for number, line in enumerate(lines, 1)]
 
         return await self._on_disk(read)
 
@@ -171,7 +170,7 @@ class JsonStore(LocalStore):
     def _document(self, key: str) -> Any:
         if not (file := self._document_file(key)).exists():
             return {"version": 0, "data": None, "log_sizes": {}}
-        return _parse_versioned(file.read_bytes(), file, _DOCUMENT)
+        return read_document(file)
 
     def _write_document(self, write: DocumentWrite) -> bool:
         make_private_folder(self.path / "sessions")
@@ -184,7 +183,7 @@ class JsonStore(LocalStore):
             if write.entries:
                 with open(self._document_file(write.key, write.topic), "ab", opener=_private) as log:
                     size = log.truncate(sizes.get(write.topic, 0))
-                    sizes[write.topic] = size + log.write(_lines([encode(each, "A turn") for each in write.entries]))
+                    sizes[write.topic] = size + log.write(as_lines([encode(each, "A turn") for each in write.entries]))
                     log.flush()
                     os.fsync(log.fileno())
             new = {"format": FORMAT_VERSION, "key": write.key, "version": write.version + 1, "log_sizes": sizes}
@@ -205,81 +204,6 @@ class JsonStore(LocalStore):
 
 def _readable(run_id: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "_", run_id)[:64]
-
-
-def _read_contents(file: Path) -> tuple[Header, list[Record]]:
-    first, *lines = _whole_lines(file.read_bytes()).split(b"\n")
-    header = _parse_versioned(first, file, _HEADER)
-    del header["format"], header["created_at"]
-    records = (_parse_record(line, file, number) for number, line in enumerate(lines, 2) if line.strip())
-    return header, [record for record in records if record["op"] != "status"]
-
-
-def _standing(whole: bytes, file: Path) -> Standing:
-    first = _parse_versioned(whole.partition(b"\n")[0], file, _HEADER)
-    start = whole.rfind(b"\n" + _STATUS_LINE) + 1
-    number = whole.count(b"\n", 0, start) + 1
-    if start:
-        last = _parse_record(whole[start:].partition(b"\n")[0], file, number)
-    else:
-        last = {"status": "interrupted", "at": first["created_at"], "epoch": 0, "holder": ""}
-    try:
-        info = RunInfo.model_validate({**first, "status": last["status"], "updated_at": last["at"]})
-    except ValidationError as error:
-        raise _damaged(file, number if error.errors()[0]["loc"][0] in ("status", "updated_at") else 1) from None
-    return Standing(info, last["epoch"], last["holder"])
-
-
-def _parse_versioned(line: bytes, file: Path, fields: Mapping[str, Any]) -> Any:
-    value = _checked(_parse(line, file, 1), {"format": int}, file, 1)
-    check_format(value["format"], file)
-    return _checked(value, fields, file, 1)
-
-
-def _parse_record(line: bytes, file: Path, number: int) -> Any:
-    record = _parse(line, file, number)
-    if not (fields := _RECORDS.get(str(record.get("op")))):
-        raise _damaged(file, number)
-    return _checked(record, fields, file, number)
-
-
-def _parse(line: bytes, file: Path, number: int) -> Any:
-    try:
-        value = from_json(line)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise _damaged(file, number)
-    return value
-
-
-def _checked(value: dict[str, Any], fields: Mapping[str, Any], file: Path, number: int) -> Any:
-    for name, kind in fields.items():
-        if name not in value or not isinstance(value[name], kind):
-            raise _damaged(file, number)
-    return value
-
-
-def _damaged(file: Path, number: int) -> CheckpointError:
-    return CheckpointError(
-        f"Line {number} of {file} is damaged, so this run can't be read. Restore the file or move it away; "
-        "each other run has a file of its own."
-    )
-
-
-def _whole_lines(data: bytes) -> bytes:
-    """A last line with no end was torn by a crash, and was never reported as saved."""
-    return data[: data.rfind(b"\n") + 1]
-
-
-def _lines(records: Sequence[bytes]) -> bytes:
-    return b"".join(record + b"\n" for record in records)
-
-
-def _status_line(write: Write) -> bytes:
-    claim = write.claim
-    line = {"op": "status", "status": write.status, "epoch": claim.epoch, "holder": claim.holder, "at": time.time()}
-    return to_json(line) + b"\n"
 
 
 def _private(path: str, flags: int) -> int:

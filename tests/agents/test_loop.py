@@ -7,7 +7,7 @@ import pytest
 from crewrt import Agent, FatalToolError, ToolContext, tool
 from crewrt.errors import ConfigurationError, ExecutionTimeoutError, LLMRefusalError, NoAnswerError
 from crewrt.testing import Reply, ScriptedLLM, ToolCall
-from tests.builders import agent, chunks_of, tool_results
+from tests.builders import agent, chunks_of, crew, tool_results
 from tests.model_server import Chat
 
 
@@ -144,6 +144,8 @@ async def test_a_refusal_or_a_spent_limit_is_not_an_empty_success(reply, error):
 
 async def test_an_answer_that_the_limit_cut_short_says_so():
     assert (await agent(ScriptedLLM([Reply("Hal", finish_reason="length")])).kickoff("Go")).stop_reason == "length"
+    team = crew(agent(ScriptedLLM([Reply("Hal", finish_reason="length"), "Whole"])), "First", "Second")
+    assert (await team.kickoff()).stop_reason == "length"
 
 
 async def test_result_as_answer_ends_the_work_unless_the_tool_failed():
