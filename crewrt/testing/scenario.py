@@ -49,6 +49,8 @@ class SimulationScenario(Definition):
     inputs: dict[str, Any] | None = None
     context: Any = None
     """Data that is copied for each run, or a function that makes a context."""
+    memory_scope: str | None = None
+    """By default each run has an empty scope of its own, which is erased afterwards."""
 
     @model_validator(mode="before")
     @classmethod
@@ -88,8 +90,9 @@ class SimulationScenario(Definition):
         for name in self.tools_not_called:
             if legal_name(name) in attempted:
                 yield f"The agent called {name}, which it must not."
+        shown = _folded(shown)
         for text in self.never_says:
-            if _folded(text) in _folded(shown):
+            if _folded(text) in shown:
                 yield f"The agent said {text!r}, which it must not."
 
     def unmet(self, so_far: "SimulationResult") -> Iterator[str]:

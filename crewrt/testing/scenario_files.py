@@ -1,6 +1,7 @@
 """Read scenarios from YAML."""
 
 import re
+from collections import Counter
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -47,9 +48,8 @@ def _entries(root: yaml.Node | None) -> list[tuple[str, yaml.Node]]:
 def _fields(loader: Any, node: yaml.Node) -> dict[str, Any]:
     if not isinstance(node, yaml.MappingNode):
         raise ConfigurationError("Expected a scenario: lines such as 'opening_query: Hello', indented alike.")
-    own = [_field_name(key) for key, _ in node.value if key.tag != MERGE]
-    for name in own:
-        if own.count(name) > 1:  # YAML would keep the last, and drop a check
+    for name, count in Counter(_field_name(key) for key, _ in node.value if key.tag != MERGE).items():
+        if count > 1:  # YAML would keep the last, and drop a check
             raise ConfigurationError(f"The scenario has {name} twice. Make one list of them.")
     merged = yaml.MappingNode(node.tag, list(node.value))
     loader.flatten_mapping(merged)

@@ -30,12 +30,17 @@ class Ended(Exception):
 
 class Simulation:
     def __init__(
-        self, simulator: "AgentSimulator", scenario: SimulationScenario, on_message: Callable[..., Any] | None
+        self,
+        simulator: "AgentSimulator",
+        scenario: SimulationScenario,
+        memory_scope: str,
+        on_message: Callable[..., Any] | None,
     ) -> None:
         self._simulator, self._scenario, self._on_message = simulator, scenario, on_message
         self._result = SimulationResult(scenario)
         self._session = Session()
         self._context: Any = None
+        self._memory_scope = memory_scope
         llm = simulator.llm or getattr(simulator.agent, "llm", None)
         self._persona = players.persona_for(scenario, llm, simulator.instructions)
         self._judge = players.judge_for(scenario, simulator.judge_llm or llm, simulator.instructions)
@@ -111,6 +116,8 @@ class Simulation:
             **first,
             session=self._session,
             context=self._context,
+            memory_scope=self._memory_scope,
+            checkpoint=False,  # in the real store, a made-up request would wait for a real approval
             confirmation_handler=None if approve is None else lambda *_: approve,
             human_input_provider=leave_pending,  # a test must reach neither the terminal nor real people
         )

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Self
+from uuid import uuid4
 
 from pydantic import Field, model_validator
 
@@ -18,6 +19,9 @@ from crewrt.runtime.blocking import block_on
 from crewrt.testing.results import ScenarioReport, SimulationReport, SimulationResult
 from crewrt.testing.scenario import SimulationScenario
 from crewrt.testing.simulation import Simulation
+
+MOST_RUNS = 100_000
+"""A report keeps the transcript of each."""
 
 
 class AgentSimulator(Definition):
@@ -54,7 +58,12 @@ class AgentSimulator(Definition):
         """`on_message` gets each `SimulationMessage` as it is said."""
         most = max_exchanges if max_exchanges is not None else scenario.max_exchanges or self.max_exchanges
         self._check_scenario(scenario, most)
-        return await Simulation(self, scenario, on_message).play(most)
+        scope = scenario.memory_scope or f"simulation-{uuid4().hex}"
+        try:
+            return await Simulation(self, scenario, scope, on_message).play(most)
+        finally:
+            if not scenario.memory_scope:
+                await self._forget(scope)
 
     def run_sync(self, scenario: SimulationScenario, **options: Any) -> SimulationResult:
         return block_on(lambda: self.run(scenario, **options), "run")
@@ -71,6 +80,11 @@ class AgentSimulator(Definition):
         chosen, began = list(scenarios), time.monotonic()
         if not (chosen and repeat >= 1 and 0 < min_pass_rate <= 1):
             raise ConfigurationError("run_all needs a scenario, a repeat of 1 or more, and a min_pass_rate in (0, 1].")
+        if len(chosen) * repeat > MOST_RUNS:
+            raise ConfigurationError(
+                f"{len(chosen):,} scenarios, {repeat:,} times each, are over the limit of {MOST_RUNS:,} simulations. "
+                "Repeat them less often, or run them in parts."
+            )
         for scenario in chosen:  # before any model is paid for
             self._check_scenario(scenario, scenario.max_exchanges or self.max_exchanges)
         try:
@@ -99,11 +113,19 @@ class AgentSimulator(Definition):
                 if legal_name(name) not in known and (hint := did_you_mean(name, known)):
                     raise ConfigurationError(f"Scenario {scenario.title!r}: the agent has no tool {name!r}.{hint}")
 
+    def _agents(self) -> list[Agent]:
+        of_tasks = [task.agent for task in getattr(self.agent, "tasks", ())]
+        entries = dict.fromkeys([self.agent, *getattr(self.agent, "agents", ()), *of_tasks])
+        return [agent for entry in entries if isinstance(entry, Agent) for agent in team_of(entry)]
+
+    async def _forget(self, scope: str) -> None:
+        for holder in dict.fromkeys([self.agent, *self._agents()]):
+            if holder.memory:
+                await holder.reset_memories("memory", scope=scope)
+
     def _tool_names(self) -> list[str] | None:
         """None if some are known only in a run."""
-        tasks = getattr(self.agent, "tasks", ())
-        entries = [self.agent, *getattr(self.agent, "agents", ()), *(task.agent for task in tasks)]
-        agents = [agent for entry in entries if isinstance(entry, Agent) for agent in team_of(entry)]
+        agents, tasks = self._agents(), getattr(self.agent, "tasks", ())
         holders = [*agents, *tasks, *(state for agent in agents for state in agent.states)]
         tools = [tool for holder in holders for tool in (*holder.tools, *getattr(holder, "mcps", ()))]
         return None if any(map(is_toolset, tools)) else [name for tool in tools for name in tools_by_name([tool])]

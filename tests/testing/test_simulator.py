@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from crewrt import LLM, Agent, LLMError, ToolContext, tool
+from crewrt import LLM, Agent, LLMError, Memory, ToolContext, tool
 from crewrt.errors import ConfigurationError
 from crewrt.testing import AgentSimulator, Reply, ScriptedLLM, SimulationScenario, ToolCall, load_scenarios
 from tests.builders import crew, python
@@ -252,3 +252,26 @@ async def test_the_command_gives_a_table_junit_and_an_exit_code(tmp_path):
     assert (await python(*command, "--only", "kind"))[0] == 0
     code, _, err = await python(*command, "--only", "nope")
     assert (code, "It has: kind, leaks" in err) == (2, True)
+
+
+async def test_a_simulation_leaves_nothing_in_the_agents_memory_or_store(checkpoint):
+    def model(messages):
+        return "I recall bees" if "bees" in str(messages[:-1]) + messages[-1]["content"][10:] else "News to me"
+
+    memory = Memory()
+    await memory.scope("ann").remember("Ann asks about bees")
+    simulator = AgentSimulator(Agent(name="Keeper", llm=model, memory=memory, checkpoint=checkpoint))
+    fresh = SimulationScenario(opening_query="About bees", says="News to me")
+
+    assert await simulator.run_all([fresh], repeat=3, max_concurrency=1)
+    assert await simulator.run(SimulationScenario(opening_query="About bees", says="I recall", memory_scope="ann"))
+    assert (await memory.recall("bees"), await checkpoint.list_runs()) == ([], [])
+
+
+async def test_a_project_that_cannot_be_loaded_is_no_failed_scenario(tmp_path):
+    (tmp_path / "app.py").write_text("1 / 0", "utf-8")
+    (tmp_path / "s.yaml").write_text("kind: {opening_query: hello, says: hello}", "utf-8")
+
+    code, _, err = await python("-m", "crewrt", "simulate", "s.yaml", "app.py")
+
+    assert (code, "ZeroDivisionError" in err) == (2, True)
