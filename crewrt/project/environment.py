@@ -1,6 +1,7 @@
 """Load a project's `.env`."""
 
 import os
+import stat
 from io import StringIO
 from pathlib import Path
 
@@ -16,7 +17,7 @@ def load_env(folder: Path = Path()) -> None:
         return
     folder = folder.resolve()
     for place in (folder, *folder.parents):
-        if os.path.isfile(place / ".env"):
+        if os.path.isfile(place / ".env") and not _is_planted(place / ".env"):
             try:
                 load_dotenv(stream=StringIO(read_text(place / ".env")))
             except UnicodeEncodeError as error:
@@ -24,3 +25,9 @@ def load_env(folder: Path = Path()) -> None:
                     f"{place / '.env'} has a value that an {error.encoding} environment can't hold. Set PYTHONUTF8=1."
                 ) from None
             return
+
+
+def _is_planted(file: Path) -> bool:
+    """Anyone could put one in /tmp, and with a base URL in it get the keys of all who work below."""
+    is_ours = not hasattr(os, "geteuid") or file.lstat().st_uid in (0, os.geteuid())
+    return not is_ours and bool(file.parent.stat().st_mode & stat.S_IWOTH)

@@ -92,6 +92,13 @@ def built_once(method: Any, kind: Kind, finish: Callable[[Any, Any, str], Any] |
             if this.entry is None or type(error) is not ConfigurationError:
                 raise
             raise PlacedError(f"{this.entry()}: {error}") from error
+        except RecursionError as error:
+            if this.entry is None or any(build.entry for build in outer):  # the first entry is the one to name
+                raise
+            raise PlacedError(
+                f"{this.entry()} needs a chain of later entries that is too long for Python's recursion limit. "
+                "Put each task after those in its context."
+            ) from error
         finally:
             building.reset(token)
 

@@ -1,6 +1,8 @@
 """YAML and .env files as people save them, and what is said about mistakes in them."""
 
+import os
 import re
+import sys
 
 import pytest
 
@@ -169,6 +171,21 @@ async def test_the_env_file_loads_on_import_and_never_beats_a_real_variable(tmp_
 
     assert await python("-c", program, REAL="real") == (0, "['\\u5317', 'a b', 'real']\n", "")
     assert (await python("-c", program, PYTHON_DOTENV_DISABLED="1"))[1] == "[None, None, None]\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32" or os.geteuid() != 0, reason="Only root can give a file away")
+@pytest.mark.parametrize(
+    ("mode", "owner", "colour"), [(0o1777, 4321, "blue"), (0o1777, 0, "red"), (0o755, 4321, "red")]
+)
+async def test_a_strangers_env_file_in_a_folder_for_all_is_passed_over(tmp_path, monkeypatch, mode, owner, colour):
+    (tmp_path / "shared/mine").mkdir(parents=True)
+    (tmp_path / ".env").write_text("COLOUR=blue", "utf-8")
+    (tmp_path / "shared/.env").write_text("COLOUR=red", "utf-8")
+    (tmp_path / "shared").chmod(mode)
+    os.chown(tmp_path / "shared/.env", owner, -1)
+    monkeypatch.chdir("shared/mine")
+
+    assert (await python("-c", "import os, crewrt.project; print(os.environ['COLOUR'])"))[1] == f"{colour}\n"
 
 
 async def test_the_files_are_found_from_the_class_whatever_the_working_folder(tmp_path):
