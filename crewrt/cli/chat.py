@@ -4,17 +4,19 @@ import sys
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import crewrt
 from crewrt import console
+from crewrt.cli import common
 from crewrt.errors import CrewrtError, HumanFeedbackPending
 
 
 @click.command()
 @click.argument("target")
-@click.option("--model", help="Use this model for every agent.")
+@common.model
 @click.option("--session", "session_id", metavar="ID", help="Keep the conversation under this id, and continue it.")
-@click.option("--store", type=click.Path(), help="Where a --session is kept. By default .checkpoints.")
+@common.store("Where a --session is kept.  [default: .checkpoints]")
 @click.option("--input", "input_name", default="message", show_default=True, help="For a crew: the input to fill.")
 def chat(target: str, model: str | None, session_id: str | None, store: str | None, input_name: str) -> None:
     """Talk to an agent or crew, a line a turn. Type /clear, /usage or /exit; Ctrl-C stops a reply."""
@@ -25,7 +27,7 @@ def chat(target: str, model: str | None, session_id: str | None, store: str | No
     partner = load_target(target, model=model)
     if "session" not in partner.accepted_options:
         raise click.UsageError(f"{target} is a {partner.run_kind}. Chat needs an agent or a crew.")
-    if store and not session_id:
+    if not session_id and click.get_current_context().get_parameter_source("store") is ParameterSource.COMMANDLINE:
         raise click.UsageError("--store needs a --session to keep there.")
     session = crewrt.Session(session_id, store=session_id and crewrt.CheckpointConfig(store))
     with asyncio.Runner() as runner:

@@ -1,16 +1,16 @@
 """`crewrt digest`."""
 
-import shlex
 import sys
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import crewrt
 from crewrt import console
+from crewrt.cli import common
+from crewrt.cli.printing import command_line
 from crewrt.errors import CheckpointError, ConfigurationError, CrewrtError
 
 if TYPE_CHECKING:
@@ -38,19 +38,15 @@ _COUNT = click.IntRange(min=1)
 @click.option("--overlap", type=click.IntRange(min=0), help="How many of them the next chunk repeats.")
 @click.option("--concurrency", type=_COUNT, help="Model calls at a time.  [default: 8]")
 @click.option("--resume", metavar="RUN_ID", help="Continue a run. Give the same file, prompts and chunking.")
-@click.option(
-    "--store", envvar="CREWRT_STORE", type=click.Path(), help="Where to save the run.  [default: .checkpoints]"
-)
+@common.store("Where to save the run.  [default: .checkpoints]")
 @click.option("--no-checkpoint", is_flag=True, help="Do not save the run.")
-@click.option("--quiet", "-q", is_flag=True, help="Show no progress.")
+@common.quiet
 def digest(**options: Any) -> None:
     """Digest a text or PDF FILE of any length.
 
     The digest goes to standard output, and all else to standard error.
     """
-    import asyncio
-
-    from crewrt.cli.execution import FAILED, INTERRUPTED
+    from crewrt.cli.process import FAILED, INTERRUPTED, plain_warnings, run_until_stopped
     from crewrt.documents import DocumentError
 
     if options["each"] and options["reduce_prompt"]:
@@ -59,13 +55,12 @@ def digest(**options: Any) -> None:
         raise click.UsageError("--resume needs the saved run. Leave out --no-checkpoint.")
     job = _job(options)
     run = job.resume_stream(options["resume"]) if options["resume"] else job.stream()
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: console.write(f"Warning: {message}\n", sys.stderr)
+    with plain_warnings():
         # Counting reads the whole file, so a bad one is refused before any model is paid.
         total = sum(1 for _ in job.mapper.loader.chunks())
         try:
-            output = asyncio.run(_follow(run, total, options))
-        except (KeyboardInterrupt, asyncio.CancelledError):
+            output = run_until_stopped(_follow(run, total, options))
+        except KeyboardInterrupt:
             console.write(f"Stopped.\n{_how_to_resume(run, options)}", sys.stderr)
             sys.exit(INTERRUPTED)
         except (ConfigurationError, CheckpointError, DocumentError):
@@ -98,12 +93,6 @@ def _job(options: dict[str, Any]) -> Any:
 
 
 async def _follow(run: "RunStream[Any]", total: int, options: dict[str, Any]) -> Any:
-    import asyncio
-    import signal
-
-    if task := asyncio.current_task():
-        with suppress(NotImplementedError, RuntimeError):  # on Windows, or off the main thread
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     async with run:
         if options["quiet"]:
             return await run.result()
@@ -139,8 +128,5 @@ def _progress(total: int) -> Iterator[Callable[[str, int], None]]:
 def _how_to_resume(run: "RunStream[Any]", options: dict[str, Any]) -> str:
     if options["no_checkpoint"]:
         return ""
-    words = ["crewrt", "digest", options["file"]]
-    for name, value in {**options, "file": None, "resume": run.run_id}.items():
-        if value:
-            words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
-    return f"To continue:\n  {shlex.join(words)}\n"
+    command = command_line("digest", options["file"], options={**options, "file": None, "resume": run.run_id})
+    return f"To continue:\n  {command}\n"

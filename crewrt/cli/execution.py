@@ -1,12 +1,8 @@
 """One `crewrt run`: start or resume the target, and say how it ended and what to do next."""
 
-import asyncio
 import json
-import shlex
-import signal
 import sys
 import traceback
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TextIO
 
@@ -15,14 +11,13 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from crewrt import console, state
+from crewrt.cli.printing import command_line, describe_request
+from crewrt.cli.process import FAILED, INTERRUPTED, PAUSED, run_until_stopped
 from crewrt.cli.targets import agents_in, load_target
 from crewrt.cli.view import View
 from crewrt.errors import CheckpointError, ConfigurationError, CrewrtError, HumanFeedbackPending, MissingInputError
-from crewrt.postgres import without_password
 from crewrt.runnable import Runnable
 from crewrt.runtime.stream import RunStream
-
-FAILED, PAUSED, INTERRUPTED = 1, 3, 130
 
 _ANSWERS = {
     "approval": ("--approve", "--deny 'REASON'"),
@@ -52,10 +47,10 @@ class Execution:
     def perform(self) -> int:
         """Return the exit status."""
         try:
-            output = asyncio.run(self._follow(self._prepared()))
+            output = run_until_stopped(self._follow(self._prepared()))
         except HumanFeedbackPending as pending:
             return self._paused(pending)
-        except (KeyboardInterrupt, asyncio.CancelledError):
+        except KeyboardInterrupt:
             self._report("cancelled", f"Stopped.{self._how_to_resume()}")
             return INTERRUPTED
         except click.ClickException:
@@ -87,9 +82,6 @@ class Execution:
         return target
 
     async def _follow(self, target: Any) -> Any:
-        if task := asyncio.current_task():
-            with suppress(NotImplementedError, RuntimeError):  # on Windows, or off the main thread
-                asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         with self._view() as view:
             if getattr(target, "human_input_provider", ...) is None:
                 target.human_input_provider = view.ask
@@ -117,14 +109,10 @@ class Execution:
         self.run_id = pending.run_id
         lines = ["Paused, waiting for a person."]
         for request in pending.requests:
-            lines += ["", f"Request {request.id} ({request.kind}): {request.message}"]
-            if request.arguments is not None:
-                lines.append(f"  {request.tool_name} {json.dumps(request.arguments, ensure_ascii=False)}")
-            if request.output is not None:
-                lines.append("  " + request.output.replace("\n", "\n  "))
+            lines += ["", describe_request(request)]
             if self.checkpoint:
-                store = ["--store", self.checkpoint.shown_location] if self.checkpoint.location else []
-                command = shlex.join(["crewrt", "runs", "answer", pending.run_id, request.id, *store])
+                store = {"store": self.checkpoint.location}
+                command = command_line("runs", "answer", pending.run_id, request.id, options=store)
                 lines += ["To answer:", *(f"  {command} {answer}" for answer in _ANSWERS[request.kind])]
         ending = self._how_to_resume() or "\nThe run was not saved. Run it on a terminal, or without --no-checkpoint."
         self._report("paused", "\n".join(lines) + ending, requests=pending.requests)
@@ -143,9 +131,8 @@ class Execution:
     def _how_to_resume(self) -> str:
         if not (self.run_id and self.checkpoint):
             return ""
-        given = {"--resume": self.run_id, "--model": self.model, "--store": self.store and without_password(self.store)}
-        options = [word for option, value in given.items() if value for word in (option, value)]
-        return f"\nTo continue:\n  {shlex.join(['crewrt', 'run', self.target, *options])}"
+        options = {"resume": self.run_id, "model": self.model, "store": self.store}
+        return f"\nTo continue:\n  {command_line('run', self.target, options=options)}"
 
     def _report(self, status: str, for_people: str, **details: Any) -> None:
         if for_people:

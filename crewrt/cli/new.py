@@ -38,6 +38,7 @@ def new(name: Path) -> None:
         for place, template in _FILES.items():
             path = name / place.format(package=package)
             path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(0o600 if place == ".env" else 0o666)  # keys go in that one
             path.write_text(Template((_STARTER / template).read_text("utf-8")).substitute(words), "utf-8")
     except OSError as error:
         raise click.ClickException(f"{error.filename} can't be written: {error.strerror}.") from None

@@ -7,10 +7,11 @@ from pathlib import Path
 import click
 
 from crewrt import console
+from crewrt.cli import common
 
 
 @click.command()
-@click.argument("target", default=".")
+@common.target
 @click.option(
     "--output",
     "-o",

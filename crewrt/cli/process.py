@@ -1,12 +1,45 @@
-"""Settings for a process that is ours and lives long. The library changes none of these."""
+"""Settings for a process that is ours. The library changes none of these."""
 
+import asyncio
 import gc
+import logging
+import signal
 import sys
+import warnings
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from crewrt import console
+
+T = TypeVar("T")
+
+FAILED, PAUSED, INTERRUPTED = 1, 3, 130
 
 
-def prepare_process() -> None:
-    import logging
+def run_until_stopped(work: Awaitable[T]) -> T:
+    """SIGTERM cancels the work as Ctrl-C does, and either raises `KeyboardInterrupt` once it has stopped."""
 
+    async def main() -> T:
+        if task := asyncio.current_task():
+            with suppress(NotImplementedError, RuntimeError):  # on Windows, or off the main thread
+                asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        return await work
+
+    try:
+        return asyncio.run(main())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: console.write(f"Warning: {message}\n", sys.stderr)
+        yield
+
+
+def prepare_for_long_life() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     # A full collection stops every stream, for a quarter of a second at 1,000 runs. This makes them rare and shorter.
     gc.freeze()

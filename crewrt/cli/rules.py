@@ -1,6 +1,5 @@
 """`crewrt rules`: draft, review, publish and search the rules in a git repository."""
 
-import json
 from collections.abc import Callable, Coroutine, Sequence
 from functools import wraps
 from pathlib import Path
@@ -9,15 +8,13 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import click
 
 from crewrt import console
-from crewrt.cli.tables import print_table
+from crewrt.cli import common
+from crewrt.cli.printing import print_json, print_listing
 
 if TYPE_CHECKING:
-    from pydantic import BaseModel
-
     from crewrt.rules import PullRequest, Rule, RulesWorkflow
 
 _STATUSES = ("editing", "validating", "published")
-_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _message = click.option("--message", "-m", help="The commit's subject.")
 _reviewer = click.option("--reviewer", required=True, help="Your name, as the request has it.")
 
@@ -172,7 +169,7 @@ async def discard(workflow: "RulesWorkflow", draft: str) -> None:
 
 @rules.command("list")
 @click.option("--status", "statuses", type=click.Choice(_STATUSES), multiple=True, default=_STATUSES)
-@_json
+@common.as_json
 @on_repository
 async def list_rules(workflow: "RulesWorkflow", statuses: Any, as_json: bool) -> None:
     """List rules. One that has a draft is listed in each of its statuses."""
@@ -186,7 +183,7 @@ async def list_rules(workflow: "RulesWorkflow", statuses: Any, as_json: bool) ->
 @click.option("--tag", "tags", multiple=True, help="Only rules with this tag.")
 @click.option("--limit", type=click.IntRange(min=1), default=10, show_default=True)
 @click.option("--embedder", help="Also search by meaning, as with 'local' or 'openai/text-embedding-3-small'.")
-@_json
+@common.as_json
 @on_repository
 async def search(workflow: "RulesWorkflow", query: str, as_json: bool, **options: Any) -> None:
     """Search the published rules."""
@@ -196,13 +193,13 @@ async def search(workflow: "RulesWorkflow", query: str, as_json: bool, **options
 @rules.command()
 @click.argument("path")
 @click.option("--status", type=click.Choice(_STATUSES), help="This version, and not the newest.")
-@_json
+@common.as_json
 @on_repository
 async def show(workflow: "RulesWorkflow", path: str, status: Any, as_json: bool) -> None:
     """Print a rule."""
     rule = await workflow.get_rule(path, status)
     if as_json:
-        click.echo(json.dumps(rule.model_dump(mode="json"), indent=2))
+        print_json(rule)
         return
     facts = {"status": f"{rule.status} on {rule.branch}", "slugs": ", ".join(rule.slugs), "tags": ", ".join(rule.tags)}
     lines = [f"{key}: {value}\n" for key, value in [*facts.items(), ("role", rule.role), *rule.extra.items()] if value]
@@ -211,13 +208,13 @@ async def show(workflow: "RulesWorkflow", path: str, status: Any, as_json: bool)
 
 @rules.command()
 @click.argument("path")
-@_json
+@common.as_json
 @on_repository
 async def history(workflow: "RulesWorkflow", path: str, as_json: bool) -> None:
     """List the commits that changed a rule, the newest first."""
     found = await workflow.history(path)
     rows = [(each.commit[:10], f"{each.date.astimezone():%Y-%m-%d %H:%M}", each.author, each.message) for each in found]
-    _print(found, as_json, ("COMMIT", "DATE", "AUTHOR", "MESSAGE"), rows)
+    print_listing(found, as_json, ("COMMIT", "DATE", "AUTHOR", "MESSAGE"), rows)
 
 
 @rules.command()
@@ -232,20 +229,20 @@ async def diff(workflow: "RulesWorkflow", target: str) -> None:
 @click.argument("paths", nargs=-1, required=True)
 @click.option("--description", "-m", required=True, help="Why these changes are wanted.")
 @click.option("--reviewer", "reviewers", multiple=True, help="Someone who must approve.")
-@_json
+@common.as_json
 @on_repository
 async def request(workflow: "RulesWorkflow", as_json: bool, **given: Any) -> None:
     """Ask to publish the drafts that have PATHS."""
     made = await workflow.create_pull_request(**given)
     if as_json:
-        click.echo(json.dumps(made.model_dump(mode="json"), indent=2))
+        print_json(made)
     else:
         console.write(f"Opened request {made.id} for {', '.join(made.paths)}. {_outlook(made)}\n")
 
 
 @rules.command()
 @click.option("--state", type=click.Choice(["open", "merged", "rejected", "all"]), default="open", show_default=True)
-@_json
+@common.as_json
 @on_repository
 async def requests(workflow: "RulesWorkflow", state: Any, as_json: bool) -> None:
     """List requests."""
@@ -254,7 +251,7 @@ async def requests(workflow: "RulesWorkflow", state: Any, as_json: bool) -> None
         (each.id, each.state, each.version, ", ".join(each.waiting_for), console.shorten(each.description, 60))
         for each in found
     ]
-    _print(found, as_json, ("REQUEST", "STATE", "VERSION", "NOT APPROVED BY", "DESCRIPTION"), rows)
+    print_listing(found, as_json, ("REQUEST", "STATE", "VERSION", "NOT APPROVED BY", "DESCRIPTION"), rows)
 
 
 @rules.command()
@@ -313,11 +310,4 @@ def _print_rules(found: Sequence["Rule"], as_json: bool) -> None:
     rows = [
         (r.path, r.status + " (deleted)" * r.deleted, console.shorten(r.title, 60), ", ".join(r.tags)) for r in found
     ]
-    _print(found, as_json, ("PATH", "STATUS", "TITLE", "TAGS"), rows)
-
-
-def _print(found: Sequence["BaseModel"], as_json: bool, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    if as_json:
-        click.echo(json.dumps([each.model_dump(mode="json") for each in found]))
-    else:
-        print_table([header, *rows] if rows else [("None.",)])
+    print_listing(found, as_json, ("PATH", "STATUS", "TITLE", "TAGS"), rows)

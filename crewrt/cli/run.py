@@ -2,13 +2,12 @@
 
 import io
 import sys
-import warnings
 from contextlib import redirect_stdout
 from typing import Any
 
 import click
 
-from crewrt import console
+from crewrt.cli import common
 
 
 def _as_inputs(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -22,20 +21,15 @@ def _as_inputs(ctx: click.Context, parameter: click.Parameter, pairs: tuple[str,
 
 
 @click.command()
-@click.argument("target", default=".")
+@common.target
 @click.option("--input", "-i", "inputs", metavar="NAME=VALUE", multiple=True, callback=_as_inputs, help="Repeatable.")
 @click.option("--message", "-m", help="What to say, when the target is an agent.")
-@click.option("--model", help="Use this model for every agent.")
+@common.model
 @click.option("--json", "as_json", is_flag=True, help="Print the outcome as one JSON object.")
 @click.option("--resume", metavar="RUN_ID", help="Continue a run that was paused, stopped or failed.")
-@click.option(
-    "--store",
-    envvar="CREWRT_STORE",
-    type=click.Path(),
-    help="Where to save the run if the target has no checkpoint.  [default: .checkpoints]",
-)
+@common.store("Where to save the run if the target has no checkpoint.  [default: .checkpoints]")
 @click.option("--no-checkpoint", is_flag=True, help="Do not add a checkpoint to a target that has none.")
-@click.option("--quiet", "-q", is_flag=True, help="Show no progress.")
+@common.quiet
 def run(**options: Any) -> None:
     """Run a crew, an agent or a flow.
 
@@ -44,6 +38,7 @@ def run(**options: Any) -> None:
     standard error. The exit status is 3 when the run waits for a person.
     """
     from crewrt.cli.execution import Execution
+    from crewrt.cli.process import plain_warnings
 
     if options["resume"] and (options["inputs"] or options["message"]):
         raise click.UsageError("A resumed run keeps what it was started with. Leave out --input and --message.")
@@ -51,7 +46,6 @@ def run(**options: Any) -> None:
         # Ctrl-C leaves a prompt's thread reading, and Python aborts at exit if that holds a buffer's lock.
         sys.stdin = io.TextIOWrapper(io.FileIO(sys.stdin.fileno(), closefd=False), sys.stdin.encoding, "replace")
     execution = Execution(**options, out=sys.stdout)
-    with redirect_stdout(sys.stderr), warnings.catch_warnings():  # what the project prints is not the answer
-        warnings.showwarning = lambda message, *_, **__: console.write(f"Warning: {message}\n", sys.stderr)
+    with redirect_stdout(sys.stderr), plain_warnings():  # what the project prints is not the answer
         status = execution.perform()
     sys.exit(status)

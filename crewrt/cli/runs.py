@@ -11,7 +11,8 @@ import click
 
 import crewrt
 from crewrt import console
-from crewrt.cli.tables import print_table
+from crewrt.cli import common
+from crewrt.cli.printing import describe_request, print_listing, print_table
 
 if TYPE_CHECKING:
     from crewrt.state import CheckpointConfig, StepInfo
@@ -27,15 +28,7 @@ def runs() -> None:
 def on_store(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
     """Give an async command the `--store` option, and that store as its first argument."""
 
-    @click.option(
-        "--store",
-        "--location",
-        "--db",
-        default=".checkpoints",
-        show_default=True,
-        envvar="CREWRT_STORE",
-        help="The checkpoint's location: a SQLite file, a folder, or a postgresql:// address.",
-    )
+    @common.store("A SQLite file, a folder, or a postgresql:// address.", default=".checkpoints", show_default=True)
     @wraps(command)
     def run(store: str, **options: Any) -> None:
         import asyncio
@@ -51,19 +44,16 @@ def on_store(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[...,
 
 @runs.command("list")
 @click.option("--status", type=_STATUSES)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@common.as_json
 @on_store
 async def list_runs(store: "CheckpointConfig", status: Any, as_json: bool) -> None:
     """List runs, the newest first."""
     found = await store.list_runs(status=status)
-    if as_json:
-        click.echo(json.dumps([run.model_dump(mode="json") for run in found], indent=2))
-        return
     rows = [
         (run.run_id, run.status, run.kind, run.name, f"{run.created_at.astimezone():%Y-%m-%d %H:%M:%S}", run.parent_id)
         for run in found
     ]
-    print_table([("RUN", "STATUS", "KIND", "NAME", "STARTED", "FORK OF"), *rows] if rows else [("No runs.",)])
+    print_listing(found, as_json, ("RUN", "STATUS", "KIND", "NAME", "STARTED", "FORK OF"), rows)
 
 
 @runs.command()
@@ -84,13 +74,10 @@ async def show(store: "CheckpointConfig", run_id: str, as_json: bool) -> None:
         keys = step.path.split("/")
         return [order.get("/".join(keys[: depth + 1]), 0) for depth in range(len(keys))]
 
-    print_table([("STEP", "NAME", "STATE", "TIME", "TOKENS"), *map(_step_row, sorted(state.steps.values(), key=place))])
+    rows = [_step_row(step) for step in sorted(state.steps.values(), key=place)]
+    print_table(("STEP", "NAME", "STATE", "TIME", "TOKENS"), rows)
     for request in state.requests:
-        console.write(f"\nRequest {request.id} ({request.kind}): {request.message}\n")
-        if request.arguments is not None:
-            console.write(f"  {request.tool_name} {json.dumps(request.arguments, ensure_ascii=False)}\n")
-        if request.output is not None:
-            console.write("  " + request.output.replace("\n", "\n  ") + "\n")
+        console.write(f"\n{describe_request(request)}\n")
 
 
 def _step_row(step: "StepInfo") -> tuple[str, ...]:

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from crewrt import console
+from crewrt.cli import common
+from crewrt.cli.printing import print_table
 from crewrt.errors import ConfigurationError
 
 if TYPE_CHECKING:
-    from crewrt.testing import SimulationReport
+    from crewrt.testing import ScenarioReport, SimulationReport
 
 
 class CannotStart(click.ClickException):
@@ -31,7 +33,7 @@ class CannotStart(click.ClickException):
 @click.option("--max-exchanges", type=click.IntRange(1), default=10, help="For scenarios with none.  [default: 10]")
 @click.option("--timeout", type=click.FloatRange(0, min_open=True), help="Seconds for one simulation.")
 @click.option("--only", metavar="NAME", multiple=True, help="Run this scenario alone. Repeatable.")
-@click.option("--model", help="Use this model for every agent.")
+@common.model
 @click.option("--persona-model", "llm", help="By default the agent's model.")
 @click.option("--judge-model", "judge_llm", help="By default the persona's model.")
 @click.option("--instructions", default="", help="Extra instructions for the persona and the judge.")
@@ -51,6 +53,7 @@ def simulate(
     The exit status is 1 if a scenario did not pass, and 2 if they could not be run.
     """
     import asyncio
+    import traceback
 
     from crewrt.cli.targets import load_target
     from crewrt.testing import AgentSimulator, load_scenarios
@@ -66,6 +69,8 @@ def simulate(
         report = asyncio.run(simulator.run_all([named[name] for name in dict.fromkeys(only or named)], **options))
     except (ConfigurationError, OSError) as error:
         raise CannotStart(console.printable(str(error))) from None
+    except Exception:  # a bug in the project, which must not pass for a scenario that failed
+        raise CannotStart(console.printable(traceback.format_exc())) from None
     _show(report, verbose)
     if junit:
         junit.write_bytes(report.junit_xml(scenarios.stem))
@@ -73,28 +78,25 @@ def simulate(
 
 
 def _show(report: "SimulationReport", verbose: bool) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     for result in report.results if verbose else [each.worst for each in report.scenarios if not each.success]:
         console.write(f"{result}\n\n")
-    table = Table("Scenario", "Result", "Passed", "Exchanges", "Tokens", "Seconds", "Summary", box=None, pad_edge=False)
-    for each in report.scenarios:
-        results, count = each.results, len(each.results)
-        table.add_row(
-            Text(console.printable(each.scenario.title)),
-            Text("passed", "green") if each.success else Text(each.worst.outcome, "red"),
-            f"{each.passes}/{count}",
-            f"{sum(result.exchange_count for result in results) / count:.3g}",
-            f"{sum(result.token_usage.total_tokens for result in results) / count:,.0f}",
-            f"{sum(result.seconds for result in results) / count:.1f}",
-            Text(console.shorten(console.printable(each.worst.summary), 100)),
-        )
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+    header = "SCENARIO", "RESULT", "PASSED", "EXCHANGES", "TOKENS", "SECONDS", "SUMMARY"
+    print_table(header, [_row(each) for each in report.scenarios])
     passed = sum(each.success for each in report.scenarios)
     console.write(
         f"\n{passed} of {len(report.scenarios)} scenarios passed. "
         f"Pass rate: {report.pass_rate:.0%} of {len(report.results)} runs, in {report.seconds:.1f} s.\n"
+    )
+
+
+def _row(report: "ScenarioReport") -> tuple[str, ...]:
+    results, count = report.results, len(report.results)
+    return (
+        report.scenario.title,
+        "passed" if report.success else report.worst.outcome,
+        f"{report.passes}/{count}",
+        f"{sum(result.exchange_count for result in results) / count:.3g}",
+        f"{sum(result.token_usage.total_tokens for result in results) / count:,.0f}",
+        f"{sum(result.seconds for result in results) / count:.1f}",
+        console.shorten(report.worst.summary, 100),
     )

@@ -1,6 +1,5 @@
 """`crewrt worker`."""
 
-import signal
 import sys
 from contextlib import suppress
 from typing import Any
@@ -8,15 +7,15 @@ from typing import Any
 import click
 
 from crewrt import console
-from crewrt.cli.process import prepare_process
+from crewrt.cli import common
 
 
 @click.command()
-@click.argument("target", default=".")
-@click.option("--store", envvar="CREWRT_STORE", help="A postgresql:// address. Or set CREWRT_STORE.")
+@common.target
+@common.store("A postgresql:// address.")
 @click.option("--temporal", metavar="HOST:PORT", help="By default TEMPORAL_ADDRESS, or localhost:7233.")
 @click.option("--task-queue", default="crewrt", show_default=True, help="Give each app its own.")
-@click.option("--model", help="Use this model for every agent.")
+@common.model
 @click.option("--max-runs", type=click.IntRange(1), default=500, show_default=True, help="Runs at once.")
 @click.option("--drain-seconds", type=click.FloatRange(0), default=8, help="How long SIGTERM waits.  [default: 8]")
 def worker(
@@ -26,12 +25,11 @@ def worker(
 
     TARGET is as for `crewrt serve`. The module may define context_for(owner).
     """
-    import asyncio
-
+    from crewrt.cli.process import prepare_for_long_life, run_until_stopped
     from crewrt.cli.targets import load_app
     from crewrt.distributed import Fleet
 
-    targets, functions = load_app(target, model=model, store=None)
+    targets, functions = load_app(target, model=model)
     fleet = Fleet(store, temporal, task_queue=task_queue)
 
     from crewrt.distributed import run_worker
@@ -39,14 +37,8 @@ def worker(
     def announce() -> None:
         console.write(f"Working on {', '.join(targets)} from the queue {task_queue}\n", sys.stdout)
 
-    async def work() -> None:
-        working = asyncio.create_task(
+    prepare_for_long_life()
+    with suppress(KeyboardInterrupt):
+        run_until_stopped(
             run_worker(fleet, targets, context_for=functions.get("context_for"), on_ready=announce, **limits)
         )
-        with suppress(NotImplementedError):  # on Windows
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, working.cancel)
-        await working
-
-    prepare_process()
-    with suppress(asyncio.CancelledError, KeyboardInterrupt):
-        asyncio.run(work())

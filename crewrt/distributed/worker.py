@@ -121,12 +121,12 @@ class Advancer:
         refusal: Exception = RunConflictError("A later attempt holds the run.")
         if row := await self._board.take(run_id, activity.info().current_attempt_scheduled_time):
             try:
-                status: str = await self._attempt(row)
+                ended_as = await self._attempt(row)
                 await self._fleet.pass_turn(row)
-                return status
+                return ended_as
             except RunConflictError as error:
                 refusal = error
-        status = (await self._board.standings([run_id])).get(run_id, {"status": "cancelled"})["status"]
+        status: str = (await self._board.standings([run_id])).get(run_id, {"status": "cancelled"})["status"]
         if status == "running":
             if (turn := await self._board.next_turn(run_id)) and turn["run_id"] != run_id:
                 return "queued"  # the turn before it wakes it, so it holds no worker's slot meanwhile

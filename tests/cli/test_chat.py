@@ -19,3 +19,13 @@ async def test_a_chat_streams_remembers_and_can_be_continued(server):
 
     assert out == "[get_weather {'city': 'Oslo'}]\nWeather: It is sunny\nWeather: Yes\n45 tokens\n"
     assert [len(request["messages"]) for request in server.requests] == [2, 4, 6, 8, 2]
+
+
+async def test_a_session_is_kept_in_the_store_that_the_environment_names(server, monkeypatch, tmp_path):
+    monkeypatch.setenv("CREWRT_STORE", "chats.db")
+    server.script("Hello")
+
+    await chat(server, "Hi\n")
+    assert list(tmp_path.iterdir()) == []
+    await chat(server, "Hi\n", "--session", "s")
+    assert ((tmp_path / "chats.db").exists(), (tmp_path / ".checkpoints").exists()) == (True, False)

@@ -68,3 +68,16 @@ async def test_a_terminal_shows_progress(digest, server):
 
     assert (await process.communicate())[0] == b"A\n"
     assert b"3/3" in shown
+
+
+async def test_the_printed_command_has_no_password(digest, server, database):
+    server.script(failure(400))
+
+    code, _, err = await digest(*BY_LINE, "--store", database)
+
+    assert (code, "--store postgresql://test@" in err, "hunter2" in err, "hunter2" in database) == (
+        1,
+        True,
+        False,
+        True,
+    )

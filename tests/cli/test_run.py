@@ -235,3 +235,37 @@ async def test_help_loads_none_of_the_runtime():
     _, out, err = await python("-X", "importtime", "-m", "crewrt", "--help")
     assert {"new", "run"} <= set(out.split())
     assert not {"pydantic", "rich", "yaml", "dotenv", "asyncio", "aiohttp"} & set(err.split())
+
+
+HANDOFFS = """
+from crewrt import Agent, Escalation
+from crewrt.flow import Flow, start
+
+def build():
+    billing = Agent(name="Billing", llm="openai/own", escalation=Escalation(llm="openai/strong"))
+    return Agent(name="Front", llm="openai/own", sub_agents=[billing])
+
+front = build()
+
+class Desk(Flow):
+    @start()
+    async def answer(self):
+        return await front.kickoff("Hi")
+"""
+
+
+@pytest.mark.parametrize("target", [("app.py:build", "-m", "Hi"), ("app.py:Desk",)])
+async def test_the_model_option_leaves_no_agent_on_its_own_model(server, target):
+    write({"app.py": HANDOFFS})
+    transfer = ("transfer_to_agent", {"agent_name": "Billing"})
+    server.script(Chat(calls=[transfer]), Chat(calls=[("think", {"thought": "Hard", "confidence": 0.1})]), "Done.")
+
+    assert (await crewrt("run", *target, "--model", "openai/chosen"))[:2] == (0, "Done.\n")
+    assert [request["model"] for request in server.requests] == ["chosen"] * 3
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs file modes")
+async def test_only_its_owner_can_read_a_new_projects_keys():
+    await crewrt("new", "bees")
+
+    assert Path("bees/.env").stat().st_mode & 0o077 == 0

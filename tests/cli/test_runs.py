@@ -65,4 +65,4 @@ async def test_an_answer_is_kept_for_the_next_resume(runs, paused, options, told
 async def test_prune_spares_a_paused_run_and_delete_does_not(runs, paused):
     assert "Deleted 0" in await runs("prune", "--days", "0")
     await runs("delete", "ticket-7")
-    assert "No runs" in await runs("list")
+    assert await runs("list") == "None.\n"

@@ -8,6 +8,8 @@ from crewrt.flow import Flow, human_feedback, listen, persist, start
 from crewrt.server import Caller
 from crewrt.testing import ToolCall
 
+__all__ = ["Quitter", "Tally", "clerk", "desk", "echo", "listener", "teller"]
+
 
 async def note(line):
     with open("effects.log", "a", encoding="utf-8") as log:

@@ -323,3 +323,22 @@ async def test_what_delete_says_is_what_the_store_holds_whatever_it_races(checkp
             answering = api.answer(run["run_id"], {run["requests"][0]["id"]: True})
             _, (status, said) = await asyncio.gather(answering, delete(run["run_id"], turns))
             assert status == 409 or said["status"] == (await checkpoint.list_runs())[0].status
+
+
+async def test_callers_are_served_only_what_the_module_lists(tmp_path):
+    (tmp_path / "app.py").write_text(APP.replace("_writer", "writer"), "utf-8")
+    code, _, err = await python("-m", "crewrt", "serve", "app.py", "--port", "0", URL="http://localhost")
+    assert (code, "__all__ = ['writer', 'desk']" in err) == (1, True)
+
+    (tmp_path / "app.py").write_text(APP.replace("_writer", "writer") + "__all__ = ['desk']", "utf-8")
+    async with serving_process("app.py", URL="http://localhost") as (_, api):
+        assert [model["id"] for model in (await api.call("GET", "/v1/models"))[1]["data"]] == ["desk"]
+
+
+async def test_runs_are_saved_in_the_store_that_the_env_file_names(server, tmp_path):
+    (tmp_path / "app.py").write_text(APP, "utf-8")
+    (tmp_path / ".env").write_text("CREWRT_STORE=runs.db", "utf-8")
+    server.script("Done")
+    async with serving_process("app.py", URL=server.url) as (_, api):
+        run = await api.finish(await api.start("desk"))
+    assert run["run_id"] in (await python("-m", "crewrt", "runs", "list", "--store", "runs.db"))[1]
