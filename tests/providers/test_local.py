@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from crewrt import LLM, Agent
-from crewrt.errors import LLMConfigurationError
+from crewrt.errors import ContextWindowError, LLMConfigurationError
 from crewrt.providers.local import serve
 from tests.builders import chunks_of, python
 
@@ -43,6 +43,11 @@ async def test_llama_cpp_answers_through_both_protocols(llama, prefix):
     assert "".join(chunk.content for chunk in chunks) == streamed.raw
     assert plain.token_usage.prompt_tokens == streamed.token_usage.prompt_tokens > 10
     assert not streamed.token_usage.estimated
+
+
+async def test_a_prompt_past_the_context_is_refused():
+    with pytest.raises(ContextWindowError, match="8192"):
+        await LLM(f"local/{SMALL}").complete("word " * 10_000)
 
 
 async def test_a_local_model_gives_structured_output():
