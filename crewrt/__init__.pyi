@@ -6,12 +6,13 @@ from .agents.agent import (
 )
 from .agents.cache import InMemoryToolCache as InMemoryToolCache
 from .agents.context import ToolContext as ToolContext
+from .agents.discussions import Discussion as Discussion
 from .agents.guardrails import LLMGuardrail as LLMGuardrail
 from .agents.handoffs import Escalation as Escalation, State as State
 from .agents.output import AgentOutput as AgentOutput, AgentStep as AgentStep, ToolResult as ToolResult
 from .agents.planning import PlanningConfig as PlanningConfig
 from .agents.prompts import load_prompt_from as load_prompt_from
-from .agents.sessions import Discussion as Discussion, Session as Session
+from .agents.sessions import Session as Session
 from .agents.steering_tools import think as think
 from .agents.tools import (
     BaseTool as BaseTool,

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from crewrt.agents.attachments import describe_files, file_parts
 from crewrt.agents.brief import with_notes
+from crewrt.agents.discussions import Discussion, within_window
 from crewrt.agents.output import AgentOutput
-from crewrt.agents.sessions import Discussion, Session, count_usage, within_window
+from crewrt.agents.session_data import count_usage
+from crewrt.agents.sessions import Session
 from crewrt.errors import CheckpointError, ConfigurationError
 from crewrt.llm.messages import Message, as_messages
 from crewrt.runtime.recorded import recorded
@@ -40,8 +42,7 @@ class Turn:
         scope = self._scope
 
         async def append() -> None:
-            await self.discussion.session.load()
-            await self.discussion.add_turn(self.id, messages, scope.charges, changes)
+            await self.discussion._add_turn(self.id, messages, scope.charges, changes)
 
         await recorded(scope, "session:write", append, messages[-1]["content"])
 
@@ -54,21 +55,21 @@ async def turn_in(scope: Scope, given: Any) -> AsyncIterator[Turn]:
     session = discussion.session
 
     async def read() -> dict[str, Any]:
-        await session.load()
+        await discussion._load()
         kept = {name: discussion._data[name] for name in ("messages", "states", "collected")}
         return {**kept, "active_agent": discussion.active_agent, "nonce": os.urandom(4).hex()}
 
     async with AsyncExitStack() as stack:
         key = scope.turn_key = session.id, discussion.id
         if not any(outer.turn_key == key for outer in scope.lineage() if outer is not scope):
-            await stack.enter_async_context(session._turn_at(discussion.id))  # a turn sees the one before it
+            await stack.enter_async_context(session._shared.turn_at(discussion.id))  # a turn sees the one before it
         turn = Turn(scope, discussion, await recorded(scope, "session:read", read, key))
         try:
             yield turn
         except BaseException:
             if finished := [charge for charge in scope.charges if charge[1].successful_requests]:
                 with suppress(CheckpointError):  # the turn's own error is the one to report
-                    await session._change(lambda data: count_usage(data, turn.id, finished))
+                    await session._shared.change(lambda data: count_usage(data, turn.id, finished))
             raise
 
 

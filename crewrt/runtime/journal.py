@@ -69,6 +69,8 @@ class Journal:
         self.answered: dict[str, tuple[Any, Any]] = {}
         """Each request that has its answer, with that answer, by id."""
         self.newly_answered: dict[str, None] = {}
+        self._below: dict[str, set[str]] | None = None
+        """The children of each path, kept only once a fork has to forget some."""
         self._unsaved: list[bytes] = []
         self._failure: CheckpointError | None = None
         self._siblings: dict[tuple[str, str, str | None], list[str]] = {}
@@ -114,6 +116,8 @@ class Journal:
             if op == "done" and record["kind"] == "question":
                 self.answered[record["value"]["id"]] = self.latest[path]["value"], record["value"]
             self.latest[path] = record
+            if self._below is not None:
+                self._index(path)
             if self.inherited:
                 self.inherited.pop(path, None)
             if op == "start" and record.get("value"):
@@ -124,9 +128,21 @@ class Journal:
         if attempts == 1 and record["kind"] == "tool":
             self.tool_uses[record["label"]] = self.tool_uses.get(record["label"], 0) + 1
 
+    def _index(self, path: str) -> None:
+        while self._below is not None and (parent := path.rpartition("/")[0]):
+            self._below[parent].add(path)
+            path = parent
+
     def _forget(self, top: str) -> None:
-        for path in [path for path in self.latest if is_within(path, top)]:
-            record = self.latest.pop(path)
+        if self._below is None:
+            self._below = defaultdict(set)
+            for path in self.latest:
+                self._index(path)
+        doomed = [top]
+        for path in doomed:
+            doomed += self._below.pop(path, ())
+            if (record := self.latest.pop(path, None)) is None:
+                continue
             self.inherited.pop(path, None)
             if self.attempts.pop(path, 0) and record["kind"] == "tool":
                 self.tool_uses[record["label"]] -= 1

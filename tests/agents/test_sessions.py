@@ -3,7 +3,19 @@ from datetime import date
 
 import pytest
 
-from crewrt import Agent, File, HumanFeedbackPending, LLMError, RuntimeState, Session, ToolContext, aclose, tool
+from crewrt import (
+    Agent,
+    CheckpointConfig,
+    File,
+    HumanFeedbackPending,
+    JsonProvider,
+    LLMError,
+    RuntimeState,
+    Session,
+    ToolContext,
+    aclose,
+    tool,
+)
 from crewrt.errors import CheckpointError, ConfigurationError
 from crewrt.testing import ScriptedLLM, ToolCall
 from tests.builders import agent, crew, python
@@ -198,3 +210,32 @@ async def test_a_later_turn_still_sees_an_uploaded_file_and_a_failed_turn_is_sti
         await agent(llm).kickoff("Well?", session=session())
     assert "NOTES" in llm.requests[1].messages[1]["content"]
     assert (await session().load()).token_usage.successful_requests == 2
+
+
+async def test_each_discussion_keeps_its_own_messages_and_all_count_towards_the_session(session):
+    helper = agent(echo)
+    threads = [await session().create_discussion(name) for name in "ab"]
+    await asyncio.gather(*(helper.kickoff(thread.name, session=thread) for thread in threads * 2))
+    await threads[1].clear()
+
+    loaded = await session().load()
+
+    assert [(each.name, contents(each.history)) for each in loaded.discussions] == [("a", ["a", "re a"] * 2), ("b", [])]
+    assert [len(await each.transcript()) for each in loaded.discussions] == [4, 0]
+    assert loaded.token_usage.successful_requests == 4
+
+
+@pytest.mark.parametrize("erase", [lambda thread: thread.delete(), lambda thread: thread.session.clear()])
+async def test_an_erased_discussion_leaves_no_message_in_the_store(erase, tmp_path):
+    store = CheckpointConfig(tmp_path / "store", provider=JsonProvider())
+    thread = await Session("s", store=store).create_discussion("taxes")
+    await agent(echo).kickoff("a secret", session=thread)
+
+    def is_stored():
+        return any(b"a secret" in file.read_bytes() for file in tmp_path.rglob("*.json*"))
+
+    assert is_stored()
+    await erase(await Session("s", store=store).find_discussion("taxes"))
+    assert not is_stored()
+    with pytest.raises(ConfigurationError, match="has been deleted"):
+        await agent(echo).kickoff("more", session=thread)
