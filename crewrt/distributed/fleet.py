@@ -20,9 +20,9 @@ from crewrt.extras import require_extra
 from crewrt.logs import logger
 from crewrt.postgres import Database, is_postgres
 from crewrt.resources import loop_resources
+from crewrt.server.answers import as_json
 from crewrt.server.callers import Refusal
 from crewrt.server.catalog import Order, run_id_for
-from crewrt.server.schemas import as_json
 from crewrt.state.config import CheckpointConfig
 
 if TYPE_CHECKING:

@@ -32,10 +32,10 @@ from crewrt.runnable import Starter
 from crewrt.runtime.run import Run
 from crewrt.runtime.scope import in_service
 from crewrt.runtime.step import describe
+from crewrt.server.answers import as_answer
 from crewrt.server.catalog import Catalog, Order
 from crewrt.server.ending import Ending
 from crewrt.server.recorded import recorded_entries
-from crewrt.server.schemas import as_answer
 from crewrt.server.wire import Entry
 from crewrt.state.history import RuntimeState
 from crewrt.threads import call_user, in_thread

@@ -9,10 +9,10 @@ from aiohttp import web
 from crewrt.logs import logger
 from crewrt.server.agui_events import Translator
 from crewrt.server.agui_input import InterruptId, answers_in, request_in, turns_in
+from crewrt.server.answers import checked_answers
 from crewrt.server.callers import Caller, Refusal
 from crewrt.server.catalog import Order
 from crewrt.server.follower import Follower
-from crewrt.server.routes import checked_answers
 from crewrt.server.runs import Runs
 from crewrt.server.sending import CALLER, RUNS, read_body
 from crewrt.server.served import ServedRun

@@ -1,6 +1,5 @@
 """The handlers for runs and sessions. Their docstrings go in the OpenAPI document."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -8,13 +7,12 @@ from aiohttp import web
 
 from crewrt.llm.messages import text_of
 from crewrt.pricing import cost_of
-from crewrt.runtime.answers import settle
 from crewrt.runtime.journal import as_shown
-from crewrt.server.callers import Caller, Refusal
+from crewrt.server.answers import checked_answers
 from crewrt.server.catalog import Order
 from crewrt.server.follower import Follower
 from crewrt.server.guard import public
-from crewrt.server.schemas import Answers, ListCalls, ListRuns, StartRun, as_answer
+from crewrt.server.schemas import Answers, ListCalls, ListRuns, StartRun
 from crewrt.server.sending import CALLER, RUNS, read_body, read_query, reply
 from crewrt.server.served import ServedRun
 from crewrt.server.wire import Entry
@@ -60,21 +58,6 @@ async def answer_run(request: web.Request) -> web.Response:
     caller, body, run = request[CALLER], await read_body(request, Answers), await _run(request)
     await request.app[RUNS].resume(caller, run, checked_answers(caller, run, body.answers))
     return _view(request, run)
-
-
-def checked_answers(caller: Caller, run: ServedRun, sent: Mapping[str, Any]) -> dict[str, Any]:
-    """What a client sent, as `resume` takes it, if each answer fits an open request and is theirs to give."""
-    waiting, answers = {each.id: each for each in run.ending.requests}, {}
-    if sent and run.status != "paused":
-        raise Refusal(409, "conflict", f"The run is {run.status}, so it takes no answers.")
-    for request_id, given in sent.items():
-        if (asked := waiting.get(request_id)) is None:
-            raise Refusal(400, "invalid_request", f"No such request is open. The open ones are {list(waiting)}.")
-        if asked.kind != "question" and not caller.may_approve:
-            raise Refusal(403, "forbidden", "You may answer questions, but not approve, deny or review.")
-        answers[request_id] = as_answer(asked, given)
-        settle(asked, answers[request_id])
-    return answers
 
 
 async def follow_run(request: web.Request) -> web.StreamResponse:

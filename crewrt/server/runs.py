@@ -38,17 +38,20 @@ class Runs:
         return await self._start(caller, order, request, self.catalog.new_run_id(order, request, run_id))
 
     async def _start(self, caller: Caller, order: Order, request: Mapping[str, Any], run_id: str) -> ServedRun:
-        target = await self.catalog.instance(order)  # first, so that nothing waits between the checks and the launch
-        self._admit()
+        target, sessions = await self.catalog.instance(order), self.catalog.sessions
+        session_in_memory = None if self.catalog.checkpoint_of(order.name) else order.session
+        if session_in_memory:
+            await sessions.check_size(self.settings.max_session_bytes)
+        self._admit()  # nothing waits between this and the launch, so the checks hold
         if not self._make_room(for_more=1):
             raise Refusal(429, "too_many_runs", "Too many runs are waiting for answers. Answer or cancel some.")
         run = ServedRun(run_id, order, self.catalog)
         if self._in_memory(run.id):
             raise Refusal(409, "conflict", f"You have a run {run_id!r} already.")
-        if order.session is not None and not run.checkpoint:
+        if session_in_memory:
             orders = (each.order for each in self._all() if not each.can_be_dropped)
             in_use = ((each.owner, each.session) for each in orders if each.session)
-            self.catalog.sessions.make_room(order.owner, order.session, self.settings.max_sessions, in_use)
+            sessions.make_room(order.owner, session_in_memory, self.settings.max_sessions, in_use)
         run.context, run.feed.size = caller.context, len(str(request))
         await self._launch(run, self.catalog.starter(target, order, run.context, request, run.id))
         return run
@@ -171,6 +174,8 @@ class Runs:
     def keep(self, run: ServedRun) -> None:
         self.live.pop(run.id, None)
         self._forget(run.id)
+        if run.order.session:
+            self.catalog.sessions.note_turn(run.order.owner, run.order.session)
         if run.feed.entries:
             self._kept[run.id] = run, run.feed.size
             self._kept_bytes += run.feed.size

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator, model_validator
 
-from crewrt.runtime.answers import Approve, Deny, HumanRequest, Rerun, Result
+from crewrt.runtime.answers import HumanRequest
 from crewrt.runtime.journal import Status
 from crewrt.usage import UsageMetrics
 
@@ -68,38 +68,6 @@ class Answers(Body):
         '{"deny": "why"}; feedback takes text or true; a question any value; an unknown outcome {"rerun": true} or '
         '{"result": ...}. With none, a failed or interrupted run goes on.',
     )
-
-
-def as_json(answer: Any) -> Any:
-    """The reverse of `as_answer`."""
-    match answer:
-        case Approve(arguments):
-            return {"approve": True, "arguments": arguments}
-        case Deny(reason):
-            return {"deny": reason}
-        case Rerun():
-            return {"rerun": True}
-        case Result(value):
-            return {"result": value}
-    return answer
-
-
-def as_answer(request: HumanRequest, given: Any) -> Any:
-    """What fits no form is left as it is, for `settle` to refuse."""
-    if not isinstance(given, Mapping) or request.kind == "question":
-        return given
-    match given:
-        case {"approve": True, **rest} if rest.keys() <= {"arguments"}:
-            return Approve(rest.get("arguments"))
-        case {"approve": False, **rest} if not rest:
-            return Deny()
-        case {"deny": str(reason), **rest} if not rest:
-            return Deny(reason)
-        case {"rerun": True, **rest} if not rest:
-            return Rerun()
-        case {"result": value, **rest} if not rest:
-            return Result(value)
-    return given
 
 
 class ListRuns(Body):

@@ -35,6 +35,8 @@ class ServerSettings(Definition):
     max_retained_bytes: int = Field(default=256 * 2**20, ge=1)
     max_sessions: int = Field(default=10_000, ge=1)
     """Sessions in memory. Stored ones don't count."""
+    max_session_bytes: int = Field(default=256 * 2**20, ge=1)
+    """What all of those hold."""
     heartbeat_seconds: float = Field(default=15, gt=0)
     drain_seconds: float = Field(default=8, ge=0)
 

@@ -331,6 +331,23 @@ async def test_a_worker_that_froze_before_its_claim_does_not_displace_its_succes
     assert (await run.result()).raw == "refunded a for Slow"
 
 
+async def test_a_replica_refuses_runs_past_the_fleets_limit(options):
+    async with serving_process(*options, "--max-runs", "1") as (_, api):
+        await api.start("echo", message="Waits for a worker")
+        status, answer = await api.call("POST", "/v1/runs", {"name": "echo", "message": "Hi"})
+    assert (status, answer["error"]["code"]) == (429, "too_many_runs")
+
+
+async def test_a_run_that_keeps_losing_workers_fails(fleet, start_worker):
+    run = await fleet.submit("echo", message="Hi")
+    await fleet.board.database.fetch("UPDATE crewrt.submissions SET tries = 50")
+    await start_worker()
+    with pytest.raises(RunFailedError, match="cut off 50 times"):
+        await run.result()
+    await run.resume()
+    assert (await run.result()).raw == "Hi"
+
+
 async def test_nothing_is_submitted_when_temporal_is_away(database):
     with pytest.raises(SchedulerUnavailableError, match="Can't reach Temporal"):
         await (fleet := Fleet(database, f"127.0.0.1:{free_port()}")).submit("clerk", message="Hi", run_id="r")

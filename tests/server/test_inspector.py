@@ -66,8 +66,6 @@ class Topic(BaseModel):
 
 
 class Review(Flow[Topic]):
-    client_inputs = ("topic",)
-
     @start()
     @human_feedback(message="Fine?", emit=["ok", MARKUP])
     def draft(self):
@@ -290,9 +288,12 @@ async def test_sign_in_with_a_token_under_a_prefix(browser):
 
 
 async def test_a_plain_caller_on_a_phone_gets_no_graph_and_no_approval(browser):
+    class Offered(Review):
+        client_inputs = ("topic",)
+
     phone = {"viewport": {"width": 360, "height": 700}, "tolerating": ["404"]}
     async with (
-        serving([Review], authenticate=lambda request: Caller("ana")) as api,
+        serving({"Review": Offered}, authenticate=lambda request: Caller("ana")) as api,
         visiting(browser, api.url, await api.start("Review", inputs={"topic": "bees"}), **phone) as page,
     ):
         await expect(page.locator(".request")).to_contain_text("waits for someone who may approve")

@@ -55,3 +55,28 @@ async def test_signs_inside_strings_are_no_values():
         run = await api.finish(await api.start("helper", inputs={"a": text, "b": [1, 2]}, message=text))
         status, _ = await api.call("POST", "/v1/runs", {"name": "helper", "message": text, "inputs": {"a": [1] * 10}})
     assert (run["output"]["raw"], status) == (text[:2000], 413)
+
+
+async def test_a_session_in_memory_cannot_grow_without_end():
+    code = """
+        import io, json
+        from tests.server.hosting import serving
+        body = json.dumps({"name": "helper", "session": "s", "message": "x" * 2**20}).encode()
+        async with serving([agent(lambda messages: "ok")], max_session_bytes=5 * 2**20) as api:
+            while (answer := await api.call("POST", "/v1/runs", data=io.BytesIO(body)))[0] == 200:
+                await api.finish(answer[1]["run_id"])
+            print(answer, len((await api.call("GET", "/v1/sessions/s"))[1]["messages"]), "messages")
+            await api.call("DELETE", "/v1/sessions/s")
+            print((await api.finish(await api.start("helper", message="Hi", session="s")))["status"])
+    """
+
+    refusal, afterwards = (await capped(code)).splitlines()
+
+    assert (refusal[:4], "over 5,242,880 bytes" in refusal, refusal.endswith(" 10 messages")) == ("(429", True, True)
+    assert afterwards == "completed"
+
+
+async def test_the_oldest_runs_leave_memory_when_they_are_large():
+    async with serving([agent(lambda messages: "ok")], max_retained_bytes=50_000) as api:
+        runs = [await api.finish(await api.start("helper", message="x" * 20_000)) for _ in range(3)]
+        assert [(await api.call("GET", f"/v1/runs/{run['run_id']}"))[0] for run in runs] == [404, 404, 200]
