@@ -178,6 +178,7 @@ class LLMKeywords(TypedDict, total=False):
     context_window_size: int | None
     vision: bool | None
     timeout: float | None
+    total_timeout: float | None
     max_retries: int
     default_headers: Mapping[str, str | SecretStr]
     extra_headers: Mapping[str, str | SecretStr]

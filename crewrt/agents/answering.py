@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 
 def answer_in(work: "AgentRun", reply: Reply, reason: StopReason) -> tuple[str, StopReason]:
+    if reply.refusal:  # any text beside it broke off where the filter stepped in
+        raise LLMRefusalError(f"{work.llm.model} gave agent {work.role!r} no answer: {reply.refusal}")
     if not reply.text.strip():
-        if reply.refusal:
-            raise LLMRefusalError(f"{work.llm.model} gave agent {work.role!r} no answer: {reply.refusal}")
         if reply.finish_reason == "length":
             give_up(work, "used up its output tokens before it wrote an answer. Raise the LLM's max_tokens.")
         if reason == "max_iter":

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from crewrt import events
 from crewrt.events.delivery import BACKLOG, Handler, Lane
@@ -136,11 +137,19 @@ class EventBus:
         if scope := current_scope():
             scope.adopt(source, event)
         elif running_loop():
-            audience = Audience(self)
+            audience = self._audience_of_task()
             if receivers := audience.receivers(type(event)):
                 audience.deliver(receivers, source, (event,))
         else:
             asyncio.run(self._emit_and_flush(source, event))
+
+    def _audience_of_task(self) -> Audience:
+        """Outside a run, a task's events share a lane, so they keep their order and count against one backlog."""
+        audience = Audience(self)
+        if task := asyncio.current_task():
+            lanes: WeakKeyDictionary[object, Lane] = loop_resources().get(EventBus, WeakKeyDictionary)
+            audience._async_lane = lanes.setdefault(task, Lane(_busy_lanes(), threaded=False))
+        return audience
 
     async def _emit_and_flush(self, source: object, event: "BaseEvent") -> None:
         self.emit(source, event)

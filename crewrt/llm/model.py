@@ -172,13 +172,13 @@ class LLM(Definition):
         return await outcome(start(call, host, self.model))  # type: ignore[no-any-return]
 
     async def acall(self, messages: Messages) -> str:
-        """The text of one reply. Text alone can't show that it is unfinished, so such a reply raises."""
+        """The text of one reply. Text can't show that it is unfinished, so only a cut that was asked for passes."""
         reply = await self.complete(messages)
         if reply.refusal:
             raise LLMRefusalError(f"{self.model} gave no whole answer: {reply.refusal}")
-        if reply.finish_reason == "length":
+        if reply.finish_reason == "length" and self.max_tokens is None:
             raise OutputValidationError(
-                f"The token limit of {self.model} cut off its answer. Raise max_tokens, or take the part that came "
+                f"The token limit of {self.model} cut off its answer. Set max_tokens, or take the part that came "
                 "with (await llm.complete(...)).text.",
                 raw=reply.text,
             )

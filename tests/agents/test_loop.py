@@ -135,7 +135,12 @@ async def test_a_model_that_never_answers_ends_in_a_typed_error_with_its_work():
 
 
 @pytest.mark.parametrize(
-    ("reply", "error"), [(Reply(refusal="No."), LLMRefusalError), (Reply(finish_reason="length"), NoAnswerError)]
+    ("reply", "error"),
+    [
+        (Reply(refusal="No."), LLMRefusalError),
+        (Reply("Half", refusal="Filtered."), LLMRefusalError),
+        (Reply(finish_reason="length"), NoAnswerError),
+    ],
 )
 async def test_a_refusal_or_a_spent_limit_is_not_an_empty_success(reply, error):
     with pytest.raises(error):

@@ -189,3 +189,18 @@ crew(agent(llm, look, verbose=True), "Study", verbose=2).kickoff_sync()
     assert [out.count(part) for part in ("Task 1: Study", "look(word='bee')", "found", "honey", "\x1b")] == [1] * 4 + [
         0
     ]
+
+
+async def test_events_emitted_outside_a_run_reach_an_async_handler_in_order():
+    seen = []
+    with event_bus.scoped_handlers():
+
+        @event_bus.on(BaseEvent)
+        async def hear(event):
+            await asyncio.sleep(0.001 * (event.seq % 3))
+            seen.append(event.seq)
+
+        for number in range(20):
+            event_bus.emit(None, BaseEvent(seq=number))
+        await event_bus.flush()
+    assert seen == list(range(20))

@@ -227,3 +227,7 @@ async def test_half_an_answer_does_not_pass_as_plain_text(server, finish, error)
     with pytest.raises(error):
         await llm.acall("Hi")
     assert (await llm.complete("Hi")).text == "Half"
+
+
+async def test_a_cut_that_was_asked_for_passes_as_plain_text(server):
+    assert await server.script(Chat("Half", finish="length")).llm(max_tokens=1).acall("Hi") == "Half"
