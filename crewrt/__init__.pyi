@@ -34,8 +34,9 @@ from .events.bus import BaseEventListener as BaseEventListener, event_bus as eve
 from .files import File as File, ImageFile as ImageFile, PDFFile as PDFFile, TextFile as TextFile
 from .flow import Flow as Flow
 from .knowledge.knowledge import Knowledge as Knowledge, KnowledgeConfig as KnowledgeConfig
-from .llm.limits import Budget as Budget, RateLimiter as RateLimiter
+from .llm.budgets import Budget as Budget
 from .llm.model import LLM as LLM, BaseLLM as BaseLLM
+from .llm.rates import RateLimiter as RateLimiter
 from .llm.registry import (
     register_llm_provider as register_llm_provider,
     unregister_llm_provider as unregister_llm_provider,
@@ -51,13 +52,13 @@ from .runtime.answers import (
     Rerun as Rerun,
     Result as Result,
 )
+from .runtime.chunks import StreamChunk as StreamChunk
 from .runtime.effects import step as step
 from .runtime.questions import leave_pending as leave_pending
 from .runtime.stream import (
     CrewStreamingOutput as CrewStreamingOutput,
     FlowStreamingOutput as FlowStreamingOutput,
     RunStream as RunStream,
-    StreamChunk as StreamChunk,
 )
 from .security import Fingerprint as Fingerprint, SecurityConfig as SecurityConfig
 from .state.config import CheckpointConfig as CheckpointConfig

@@ -25,7 +25,8 @@ from crewrt.crews.task import Task
 from crewrt.errors import HumanFeedbackPending
 from crewrt.hooks import LLMCallHookContext, ToolCallHookContext
 from crewrt.knowledge.knowledge import Knowledge, KnowledgeConfig
-from crewrt.llm.limits import Budget, RateLimiter
+from crewrt.llm.budgets import Budget
+from crewrt.llm.rates import RateLimiter
 from crewrt.memory import MemoryScope
 from crewrt.runnable import Answers, KickoffOptions, Runnable, SharedOptions
 from crewrt.runtime.stream import BlockingStream, RunStream

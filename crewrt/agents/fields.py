@@ -10,8 +10,9 @@ from crewrt.agents.cache import InMemoryToolCache
 from crewrt.definition import Identified
 from crewrt.errors import ConfigurationError
 from crewrt.files import file_refs
-from crewrt.llm.limits import Budget, RateLimiter
+from crewrt.llm.budgets import Budget
 from crewrt.llm.model import LLM, as_llm
+from crewrt.llm.rates import RateLimiter
 from crewrt.runnable import as_checkpoint
 
 if TYPE_CHECKING:

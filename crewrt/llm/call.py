@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from crewrt import events, hooks
 from crewrt.errors import ContextWindowError, HookAborted, LLMCallBlockedError, LLMError
-from crewrt.llm.limits import Account, Quota
+from crewrt.llm.budgets import Account, admit
 from crewrt.llm.messages import Conversation, Listener, Message, Reply, Request, Schema, new_call_id
+from crewrt.llm.rates import Quota
 from crewrt.llm.retries import delay_after, is_the_models_fault
 from crewrt.llm.window import CHARACTERS_A_TOKEN, fit, size_of
 from crewrt.runtime.journal import fingerprint_of
@@ -101,7 +102,7 @@ class ModelCall(Step[Reply]):
         return reply
 
     async def _ask(self) -> Reply:
-        accounts = self._admit() if self.run.has_budget else ()
+        accounts = admit(self, self.label) if self.run.has_budget else ()
         try:
             if self.llm.fallbacks:
                 reply = await self._ask_each_model(accounts)
@@ -220,21 +221,6 @@ class ModelCall(Step[Reply]):
             declared = int(tokens * CHARACTERS_A_TOKEN) - size_of((), self.tools)
             room = min(room or declared, declared)
         return self.messages if room is None else fit(self.messages, room)
-
-    def _admit(self) -> list[Account]:
-        """Check each budget above this call, and count the call as in flight."""
-        accounts: list[Account] = []
-        for scope in self.lineage():
-            if scope.budget or (isinstance(scope, Step) and "budget" in scope.options):
-                if scope.accounts is None:
-                    budgets = (scope.budget, getattr(scope, "options", {}).get("budget"))
-                    scope.accounts = [Account(budget, scope.charges) for budget in budgets if budget]
-                accounts += scope.accounts
-        for account in accounts:
-            account.admit(self.label)
-        for account in accounts:
-            account.in_flight += 1
-        return accounts
 
     async def _review(self, hook: hooks.Hook, reply: Reply) -> Reply:
         try:

@@ -14,8 +14,8 @@ from crewrt.definition import Definition
 from crewrt.errors import ConfigurationError, LLMConfigurationError, LLMRefusalError, OutputValidationError
 from crewrt.llm import registry
 from crewrt.llm.call import ModelCall
-from crewrt.llm.limits import Quota, RateLimiter
 from crewrt.llm.messages import Conversation, Provider, Reply, Schema, as_messages
+from crewrt.llm.rates import Quota, RateLimiter
 from crewrt.llm.schemas import schema_of
 from crewrt.runtime.blocking import block_on
 from crewrt.runtime.run import outcome, start

@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from crewrt import events
+from crewrt.runtime.chunks import StreamChunk, as_chunks
 from crewrt.runtime.run import Job, outcome, wait_for
 from crewrt.runtime.scope import Pieces
 from crewrt.runtime.step import Step
@@ -16,31 +17,9 @@ from crewrt.usage import Charge, UsageMetrics, total_usage
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-ChunkType = Literal["text", "reasoning", "tool_use", "tool_result", "reset"]
 
 BUFFER = 256
 """How many chunks and events may wait for the reader before the run waits too."""
-
-
-@dataclass(slots=True)
-class StreamChunk:
-    type: ChunkType
-    content: str
-    """Answer text. It is empty on the other types."""
-    run_id: str
-    path: str
-    """The step that it came from. A `reset` withdraws the text and reasoning with its path."""
-    task_name: str | None = None
-    task_index: int | None = None
-    task_id: str | None = None
-    agent_role: str | None = None
-    agent_id: str | None = None
-    reasoning: str = ""
-    tool_name: str | None = None
-    tool_call_id: str | None = None
-    arguments: dict[str, Any] | None = None
-    result: str | None = None
-    is_error: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -152,7 +131,7 @@ class RunStream(Generic[T]):
         return await outcome(self.start())  # type: ignore[no-any-return]
 
     def __aiter__(self) -> "Cursor[StreamChunk]":
-        return Cursor(self, self._chunks, _as_chunks)
+        return Cursor(self, self._chunks, as_chunks)
 
     def events(self) -> "Cursor[events.BaseEvent]":
         """The run's events, text included, in place of its chunks."""
@@ -232,36 +211,5 @@ def _abandon(job: Job) -> None:
 def _as_events(item: "events.BaseEvent | Pieces") -> "Sequence[events.BaseEvent]":
     return item.as_events() if isinstance(item, Pieces) else (item,)
 
-
-def _as_chunks(item: Any) -> Sequence[StreamChunk]:
-    if isinstance(item, Pieces):
-        scope, get = item.scope, item.scope.cast.names.get
-        run_id, path, role, agent_id = scope.run.run_id, scope.path, get("agent_role"), get("agent_id")
-        task, index, task_id = get("task_name"), get("task_index"), get("task_id")
-        if item.kind == "text":
-            return [
-                StreamChunk("text", text, run_id, path, task, index, task_id, role, agent_id) for text in item.texts
-            ]
-        place = (run_id, path, task, index, task_id, role, agent_id)
-        return [StreamChunk("reasoning", "", *place, text) for text in item.texts]
-    kind = _CHUNK_TYPES.get(item.type)
-    if kind is None:
-        return ()
-    names = (item.task_name, item.task_index, item.task_id, item.agent_role, item.agent_id)
-    chunk = StreamChunk(kind, "", item.run_id, item.path, *names)
-    if kind != "reset":
-        chunk.tool_name, chunk.tool_call_id, chunk.arguments = item.tool_name, item.call_id, item.tool_args
-    if kind == "tool_result":
-        chunk.is_error = item.type == "tool_usage_error"
-        chunk.result = item.error if chunk.is_error else item.output
-    return (chunk,)
-
-
-_CHUNK_TYPES: dict[str, ChunkType] = {
-    "llm_stream_reset": "reset",
-    "tool_usage_started": "tool_use",
-    "tool_usage_finished": "tool_result",
-    "tool_usage_error": "tool_result",
-}
 
 CrewStreamingOutput = FlowStreamingOutput = RunStream
