@@ -5,7 +5,12 @@ from textwrap import dedent
 import pytest
 
 from tests.rules.repos import commit, git
-from tests.test_size_limits import capped, huge_file, pytestmark  # noqa: F401
+from tests.test_size_limits import capped, pytestmark  # noqa: F401
+
+
+def write_zeros(path, size):
+    with open(path, "wb") as file:
+        file.truncate(size)  # it takes no room on disk
 
 
 def on_the_repository(code):
@@ -27,8 +32,7 @@ async def test_a_rule_past_a_limit_is_not_saved(metadata, content, said):
 
 
 async def test_files_past_a_limit_that_were_committed_with_git_spoil_no_other(repo):
-    with open(repo / "huge.md", "wb") as file:
-        file.truncate(400_000_000)
+    write_zeros(repo / "huge.md", 400_000_000)
     git(repo, "config", "core.compression", "1")
     commit(repo, {"deep.md": f"---\na: {'[' * 300}{']' * 300}\n---\n"})
     code = """
@@ -49,7 +53,7 @@ async def test_files_past_a_limit_that_were_committed_with_git_spoil_no_other(re
 @pytest.mark.parametrize("command", ["create c.md --file in/huge.md", "import in", "resolve 1 --use a.md in/huge.md"])
 async def test_a_command_does_not_read_a_huge_file(tmp_path, command):
     (tmp_path / "in").mkdir()
-    huge_file("in/huge.md")
+    write_zeros("in/huge.md", 2**32)
     code = f"""
         from click.testing import CliRunner
         from crewrt.cli import main

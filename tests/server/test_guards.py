@@ -57,6 +57,8 @@ async def test_a_saved_flow_state_belongs_to_its_owner(checkpoint):
     async with serving([Tally], authenticate=authenticate) as api:
         assert [(await count(name, "t"))["output"] for name in ("ana", "ana", "bob")] == [1, 2, 1]
         assert (await count("bob", (await count("ana", "t"))["run_id"].partition("@")[0]))["output"] == 1
+        at_once = await asyncio.gather(*(count("eve", "t") for _ in range(4)))
+        assert sorted(run["output"] for run in at_once) == [1, 2, 3, 4]
 
 
 async def test_a_caller_sets_only_the_state_that_a_flow_offers():
