@@ -65,10 +65,7 @@ def _check_not_stacked(state: State, branch: Branch) -> None:
 async def approve(turn: Turn, reference: Reference, reviewer: str, version: str | None) -> PullRequest:
     branch, request = await _open(turn, reference)
     reviewer = _reviewer_of(request, reviewer)
-    if version is None and isinstance(reference, PullRequest):
-        version = reference.version
-    if version is None and (branch.is_as_requested or reviewer in request.approvals):
-        version = request.version
+    version = version or _version_meant(reference, branch, request, reviewer)
     if version != request.version:
         raise RequestError(
             f"The request {request.id} was edited after {f'version {version}' if version else 'it was opened'}. "
@@ -79,6 +76,18 @@ async def approve(turn: Turn, reference: Reference, reviewer: str, version: str 
     record = {"id": request.id, "reviewer": reviewer, "version": request.version}
     head = await turn.note(branch, f"Approve {request.id} as {reviewer}", event="approve", **record)
     return request.model_copy(update={"approvals": sorted([*request.approvals, reviewer]), "head": head})
+
+
+def _version_meant(reference: Reference, branch: Branch, request: PullRequest, reviewer: str) -> str | None:
+    """The one that was read. To approve again what one has approved is to renew an approval that an edit voided."""
+    approved = {
+        record.get("version")
+        for record in branch.records
+        if (record.get("event"), record.get("id"), record.get("reviewer")) == ("approve", request.id, reviewer)
+    }
+    if isinstance(reference, PullRequest):
+        return request.version if reference.version in approved else reference.version
+    return request.version if approved or branch.is_as_requested else None
 
 
 async def reject(turn: Turn, reference: Reference, reviewer: str, reason: str) -> PullRequest:

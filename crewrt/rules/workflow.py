@@ -120,7 +120,7 @@ class RulesWorkflow:
         return await self._writer.run(lambda turn: reviews.open_request(turn, names, description, people))
 
     async def approve(self, request: Reference, reviewer: str, *, version: str | None = None) -> PullRequest:
-        """Refused if it was edited since it was read: as this `version`, as this object, or else as it was opened."""
+        """Refused if it was edited since it was read, unless this renews an approval and has no `version`."""
         return await self._writer.run(lambda turn: reviews.approve(turn, request, reviewer, version))
 
     async def reject(self, request: Reference, reviewer: str, reason: str = "") -> PullRequest:

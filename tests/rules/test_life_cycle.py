@@ -173,18 +173,26 @@ async def test_an_edit_voids_an_approval(wf, repo, approved, edit):
 
     with pytest.raises(NotApprovedError):
         await wf.merge(approved)
-    await wf.approve(await wf.get_pull_request(approved), "ana")
+    await wf.approve(approved, "ana")
     assert (await wf.merge(approved)).state == "merged"
 
 
-async def test_an_approval_covers_no_edit_that_its_reviewer_has_not_read(wf, approved):
-    await wf.update_rule("a.md", content="Slipped in")
-
-    for request, version in [(approved, None), (approved.id, None), (approved.id, approved.version)]:
+async def test_a_first_approval_covers_no_edit_that_its_reviewer_has_not_read(wf):
+    await wf.create_rule("c.md", {}, "Sea")
+    request = await wf.create_pull_request(["c.md"], "why", ["ana"])
+    await wf.update_rule("c.md", content="Changed")
+    for reference, version in [(request, None), (request.id, None), (request.id, request.version)]:
         with pytest.raises(RequestError, match="was edited"):
-            await wf.approve(request, "ana", version=version)
-    version = (await wf.get_pull_request(approved)).version
-    assert (await wf.approve(approved.id, "ana", version=version)).waiting_for == []
+            await wf.approve(reference, "ana", version=version)
+    version = (await wf.get_pull_request(request)).version
+    assert (await wf.approve(request.id, "ana", version=version)).waiting_for == []
+
+
+async def test_a_reviewer_can_pin_the_version_that_they_renew(wf, approved):
+    await wf.update_rule(approved.paths[0], content="Changed")
+    with pytest.raises(RequestError, match="was edited"):
+        await wf.approve(approved, "ana", version=approved.version)
+    assert (await wf.approve(approved.id, "ana")).waiting_for == []
 
 
 async def test_discarding_one_path_never_drops_another(wf):
@@ -247,7 +255,7 @@ async def test_a_conflict_loses_nothing_and_can_be_resolved(wf, repo, approved, 
     await wf.resolve(approved, {"a.md": "Both."})
     with pytest.raises(NotApprovedError):
         await wf.merge(approved)
-    await wf.merge(await wf.approve(await wf.get_pull_request(approved), "ana"))
+    await wf.merge(await wf.approve(approved, "ana"))
     assert git(repo, "show", "main:a.md") == "Both."
 
 
@@ -271,6 +279,6 @@ async def test_a_conflict_can_be_resolved_with_git_in_a_clone(wf, repo, approved
     git(copy, "merge", "-X", "ours", "main")
     git(copy, "push", "--all")
 
-    await wf.merge(await wf.approve(await wf.get_pull_request(approved), "ana"))
+    await wf.merge(await wf.approve(approved, "ana"))
 
     assert "Ours." in git(repo, "show", "main:a.md")
