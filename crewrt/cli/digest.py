@@ -36,6 +36,7 @@ _COUNT = click.IntRange(min=1)
 )
 @click.option("--size", type=_COUNT, help="How many of them make a chunk.  [default: 2000 tokens]")
 @click.option("--overlap", type=click.IntRange(min=0), help="How many of them the next chunk repeats.")
+@click.option("--skip-picture-pages", is_flag=True, help="Leave out a PDF's pages that have a picture and no text.")
 @click.option("--concurrency", type=_COUNT, help="Model calls at a time.  [default: 8]")
 @click.option("--resume", metavar="RUN_ID", help="Continue a run. Give the same file, prompts and chunking.")
 @common.store("Where to save the run.  [default: .checkpoints]")
@@ -80,7 +81,13 @@ def digest(**options: Any) -> None:
 def _job(options: dict[str, Any]) -> Any:
     from crewrt.documents import FileLoader, MapLLM
 
-    loader = FileLoader(options["file"], options["by"] or "tokens", options["size"], overlap=options["overlap"] or 0)
+    loader = FileLoader(
+        options["file"],
+        options["by"] or "tokens",
+        options["size"],
+        overlap=options["overlap"] or 0,
+        skip_picture_pages=options["skip_picture_pages"],
+    )
     checkpoint = None if options["no_checkpoint"] else crewrt.CheckpointConfig(options["store"])
     mapper = MapLLM(loader, llm=options["model"], checkpoint=checkpoint)
     if options["concurrency"]:

@@ -61,8 +61,8 @@ def _texts(path: Path, pages: Any, skip_pictures: bool) -> Iterator[str]:
         listed = ", ".join(map(str, lost[:20])) + (f" and {len(lost) - 20} more" if lost[20:] else "")
         raise DocumentError(
             f"{path} has a picture and no text on {'pages' if lost[1:] else 'page'} {listed}, and pictures can't be "
-            "read. For a cover or an illustration, set skip_picture_pages=True to read the rest. For scanned text, "
-            "run OCR on the file first, as with ocrmypdf."
+            "read. For a cover or an illustration, set skip_picture_pages=True (--skip-picture-pages) to read the "
+            "rest. For scanned text, run OCR on the file first, as with ocrmypdf."
         )
     has_text = False
     for number, page in enumerate(pages, 1):

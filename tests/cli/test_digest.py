@@ -51,6 +51,16 @@ async def test_a_scanned_pdf_is_refused_before_any_call(digest, server, tmp_path
     assert "Traceback" not in err
 
 
+async def test_a_picture_cover_is_skipped_only_on_request(digest, server, tmp_path):
+    server.script("Bees.")
+    command = write_pdf(tmp_path / "a.pdf", SCAN, "Bees fly."), "--model", "openai/test"
+
+    code, _, err = await digest(*command)
+
+    assert (code, "--skip-picture-pages" in err) == (1, True)
+    assert (await digest(*command, "--skip-picture-pages"))[:2] == (0, "Bees.\n")
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 async def test_a_terminal_shows_progress(digest, server):
     server.script("A")
