@@ -9,10 +9,11 @@ from crewrt.definition import checked_id, did_you_mean
 from crewrt.errors import ConfigurationError, HumanFeedbackPending, ResumeMismatchError, RunConflictError
 from crewrt.files import file_refs, gather_files
 from crewrt.runtime.blocking import block_on, refuse_to_block
-from crewrt.runtime.journal import Journal, Takeover, as_stored, describe_value, fingerprint_of
+from crewrt.runtime.journal import Journal, Takeover
 from crewrt.runtime.run import Guest, Job, Run, new_run_id, outcome
 from crewrt.runtime.scope import Reader, current_scope
 from crewrt.runtime.step import Step
+from crewrt.runtime.values import as_stored, describe_value, fingerprint_of
 
 if TYPE_CHECKING:
     from crewrt.batch import BatchOutput

@@ -15,8 +15,8 @@ from crewrt.llm.messages import Message, Reply
 from crewrt.llm.model import LLM, as_llm
 from crewrt.logs import logger
 from crewrt.runtime.effects import UserStep
-from crewrt.runtime.journal import as_shown
 from crewrt.runtime.scope import active_scope
+from crewrt.runtime.values import as_shown
 
 try:
     from opentelemetry import context, trace

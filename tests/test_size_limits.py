@@ -4,75 +4,19 @@
 """
 
 import asyncio
-import sys
 from dataclasses import dataclass
 from pathlib import Path
-from textwrap import dedent, indent
 
 import pytest
 
-from tests.builders import ROOT, python
+from tests.builders import ROOT
+from tests.capping import ON_LINUX, capped
 from tests.documents.pdfs import write_pdf
 from tests.model_server import HANG, Chat, Raw, delta, failure, sse
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces a cap on address space")
+pytestmark = ON_LINUX
 
-PROGRAM = """
-import asyncio, resource, signal, sys, threading
-resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
-resource.setrlimit(resource.RLIMIT_CPU, (15, 15))
-signal.alarm(120)
-threading.stack_size(2**21)
-from pathlib import Path
-from crewrt import *
-from crewrt import documents, knowledge, tools
-from crewrt.errors import CrewrtError
-from crewrt.flow import Flow, router, start
-from crewrt.llm.messages import ToolCall
-from pydantic import create_model
-from tests.builders import agent, crew
-
-URL = sys.argv[1]
-Answer = create_model("Answer", b=(int, ...))
-
-def nested(depth):
-    value = []
-    for _ in range(depth):
-        value = [value]
-    return value
-
-def model(name="openai/test", **settings):
-    return LLM(name, **dict(base_url=URL, api_key="test", max_retries=0) | settings)
-
-def embedder(**config):
-    return dict(provider="openai", config=dict(base_url=URL, api_key="test", max_retries=0, **config))
-
-def always(reply):
-    async def answer(messages):
-        return reply
-    return answer
-
-async def ping():
-    return "pong"
-
-async def main():
-{}
-
-try:
-    asyncio.run(main())
-except CrewrtError as error:
-    print(type(error).__name__, str(error)[:3000])
-"""
-ONE_THREAD = {"MALLOC_ARENA_MAX": "1", "OPENBLAS_NUM_THREADS": "1"}  # each core would reserve address space
 MEGABYTE = "x" * 2**20
-
-
-async def capped(code, server=None):
-    """What the code prints, or the crewrt error that it raises. Any other ending fails the test."""
-    program = PROGRAM.format(indent(dedent(code), "    "))
-    status, out, err = await python("-c", program, server.url if server else "", **ONE_THREAD)
-    assert status == 0, err[-2000:]
-    return out
 
 
 @dataclass
@@ -523,8 +467,8 @@ CASES = {
         Case("await tools.calculate.arun('factorial(10**900)')", "limit of 1,000 digits"),
     ],
 }
-ELSEWHERE = ("A [local model's]", "A [rule's]")
-"""The first does not fit under the cap. The second, like the server's rows, is tested with its package."""
+ELSEWHERE = ("A [local model's]", "A [rule's]", "A chain of YAML", "[Simulations]")
+"""The first does not fit under the cap. The others, like the server's rows, are tested with their packages."""
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from pydantic import Field
 from pydantic.alias_generators import to_camel
 from yarl import URL
 
-from crewrt.agents.dispatch import LONGEST_RESULT
+from crewrt.agents.results import LONGEST_RESULT
 from crewrt.llm.window import clip
 from crewrt.logs import logger
 from crewrt.tools.errors import ToolError, redact

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any, Self
 
 from crewrt.errors import ConfigurationError
-from crewrt.runtime.journal import fingerprint_of
 from crewrt.runtime.scope import active_scope
+from crewrt.runtime.values import fingerprint_of
 
 if TYPE_CHECKING:
     from crewrt.agents.dispatch import ToolUse

@@ -3,39 +3,26 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import to_json
 
 from crewrt import events, hooks
 from crewrt.agents.cache import InMemoryToolCache, cache_for, identity_of
 from crewrt.agents.context import ToolContext
+from crewrt.agents.results import LONGEST_RESULT, ToolOutcome, as_text, outcome_of
 from crewrt.agents.signatures import legal_name
 from crewrt.agents.tools import BaseTool
 from crewrt.definition import list_problems
 from crewrt.errors import FatalError, HookAborted, HumanFeedbackPending
 from crewrt.llm.messages import Message, ToolCall
 from crewrt.llm.window import clip
-from crewrt.runtime.answers import Result
 from crewrt.runtime.effects import Effect
-from crewrt.runtime.journal import fingerprint_of
 from crewrt.runtime.review import reviewed
 from crewrt.runtime.step import describe
+from crewrt.runtime.values import fingerprint_of
 from crewrt.threads import call_user
-
-LONGEST_RESULT = 50_000
-"""How many characters of a result the model is shown."""
-
-
-@dataclass(slots=True)
-class ToolOutcome:
-    text: str
-    is_error: bool = False
-    is_answer: bool = False
-    effects: dict[str, Any] | None = None
-    """What its `Result` asked for, such as another `agent` or more `context`."""
 
 
 class Refused(Exception):
@@ -124,7 +111,7 @@ class ToolUse(Effect[ToolOutcome]):
             for fatal in _fatal_errors(error):
                 raise fatal from None
             return ToolOutcome(as_text(describe(error)), is_error=True)
-        outcome = _outcome_of(result)
+        outcome = outcome_of(result)
         if self._cache and not outcome.effects:
             await self._keep(self._cache, result, outcome.text)
         return outcome
@@ -220,38 +207,6 @@ class ToolUse(Effect[ToolOutcome]):
 
     def _emit(self, cls: "type[events.BaseEvent]", **fields: Any) -> None:
         self.emit(cls, tool_name=self.label, tool_args=dict(self.arguments), call_id=self.call.id, **fields)
-
-
-def _outcome_of(result: Any) -> ToolOutcome:
-    if getattr(type(result), "run_kind", None) == "agent":
-        result = Result(agent=result)
-    if not isinstance(result, Result):
-        return ToolOutcome(as_text(result))
-    asked = {
-        "agent": result.agent,
-        "context": result.context and dict(result.context),
-        **getattr(result, "effects", {}),
-    }
-    handover = result.agent and f"Transferred to {getattr(result.agent, 'run_name', result.agent)}."
-    effects = {name: value for name, value in asked.items() if value is not None}
-    return ToolOutcome(as_text(result) or handover or "", effects=effects or None)
-
-
-def as_text(result: Any) -> str:
-    if isinstance(result, Result):
-        result = result.value
-    if isinstance(result, bytes):
-        return result.decode(errors="replace")
-    if isinstance(result, str):
-        return result if result.isascii() else result.encode(errors="replace").decode()  # no lone surrogates
-    if result is None:
-        return ""
-    if isinstance(raw := getattr(result, "raw", None), str):  # the output of another agent or crew
-        return raw
-    try:
-        return to_json(result, fallback=str).decode()
-    except ValueError:
-        return as_text(str(result))
 
 
 def _plain(keywords: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

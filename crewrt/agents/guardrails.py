@@ -9,16 +9,16 @@ from pydantic import BaseModel, ConfigDict
 
 from crewrt import events
 from crewrt.agents.answering import structure_of
-from crewrt.agents.dispatch import as_text
 from crewrt.agents.output import AgentOutput, Output
+from crewrt.agents.results import as_text
 from crewrt.agents.structured import parse_answer
 from crewrt.errors import ConfigurationError, GuardrailError, OutputValidationError
 from crewrt.llm.call import ask_aside
 from crewrt.llm.messages import Message
 from crewrt.llm.model import as_llm
 from crewrt.llm.schemas import schema_of
-from crewrt.runtime.journal import fingerprint_of
 from crewrt.runtime.step import Step
+from crewrt.runtime.values import fingerprint_of
 from crewrt.threads import call_user
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from pydantic_core import from_json, to_json
 
 from crewrt.errors import ConfigurationError
 from crewrt.pricing import cost_of
-from crewrt.runtime.journal import FOR_OTHERS
+from crewrt.runtime.values import FOR_OTHERS
 from crewrt.usage import UsageMetrics
 
 Model = TypeVar("Model", bound=BaseModel)

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from crewrt import events
-from crewrt.agents.dispatch import ToolOutcome, ToolUse
+from crewrt.agents.dispatch import ToolUse
+from crewrt.agents.results import ToolOutcome
 from crewrt.errors import ConfigurationError
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 from crewrt.agents import prompts
 from crewrt.agents.agent import Agent
 from crewrt.agents.brief import Brief
-from crewrt.agents.dispatch import as_text
 from crewrt.agents.handoffs import find_name
 from crewrt.agents.loop import AgentRun
+from crewrt.agents.results import as_text
 from crewrt.agents.tools import BaseTool
 from crewrt.errors import ConfigurationError, GuardrailError, LLMError
 from crewrt.llm.messages import Schema

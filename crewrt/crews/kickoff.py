@@ -5,8 +5,8 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from crewrt import events
-from crewrt.agents.dispatch import as_text
 from crewrt.agents.prompts import CONTEXT_DIVIDER
+from crewrt.agents.results import as_text
 from crewrt.crews.output import CrewOutput, TaskOutput
 from crewrt.crews.task import ConditionalTask, Task
 from crewrt.crews.task_run import TaskRun

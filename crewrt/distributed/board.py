@@ -12,7 +12,7 @@ from typing import Any
 
 from crewrt.postgres import Database
 from crewrt.runtime.answers import HumanRequest
-from crewrt.runtime.journal import encode
+from crewrt.runtime.values import encode
 from crewrt.server.callers import prefix_of
 from crewrt.server.catalog import Order
 from crewrt.server.ending import Ending

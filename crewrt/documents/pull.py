@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import lru_cache
 from itertools import islice
 
-from crewrt.agents.dispatch import LONGEST_RESULT
+from crewrt.agents.results import LONGEST_RESULT
 from crewrt.agents.tools import StructuredTool
 from crewrt.documents.templates import Template, tagged, template_for
 from crewrt.knowledge.loaders import Chunk, Loader, StringLoader

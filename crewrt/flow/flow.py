@@ -65,6 +65,8 @@ class Flow(Runnable[Any], Generic[S]):
     """A checkpoint from which `inputs={"id": ...}` also loads that id's last state."""
     id_prefix = ""
     """Goes before a persisted id in the store, to keep one user's ids apart from another's."""
+    client_inputs: Sequence[str] = ()
+    """The inputs that a server's users may give. They set the state, so there are none by default."""
     streaming = False
     verbose = False
     budget: Any = None

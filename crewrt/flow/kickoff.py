@@ -12,9 +12,9 @@ from crewrt.flow.history import History
 from crewrt.flow.method import Completion, MethodRun
 from crewrt.flow.saving import Beginning, completions_in
 from crewrt.flow.scheduler import Firing, Scheduler
-from crewrt.runtime.journal import describe_value, fingerprint_of
 from crewrt.runtime.scope import Cast
 from crewrt.runtime.step import Pause, Step, task_group
+from crewrt.runtime.values import describe_value, fingerprint_of
 
 if TYPE_CHECKING:
     from crewrt.flow.flow import Flow

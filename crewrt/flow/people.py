@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Protocol
 
 from crewrt import events
-from crewrt.agents.dispatch import as_text
+from crewrt.agents.results import as_text
 from crewrt.errors import HumanFeedbackPending
 from crewrt.flow.decorators import FeedbackSettings
 from crewrt.flow.persistence import flow_id_of

@@ -13,10 +13,10 @@ from crewrt.llm.messages import Conversation, Listener, Message, Reply, Request,
 from crewrt.llm.rates import Quota
 from crewrt.llm.retries import delay_after, is_the_models_fault
 from crewrt.llm.window import CHARACTERS_A_TOKEN, fit, size_of
-from crewrt.runtime.journal import fingerprint_of
 from crewrt.runtime.review import reviewed
 from crewrt.runtime.scope import Scope, TextKind
 from crewrt.runtime.step import Step, describe
+from crewrt.runtime.values import fingerprint_of
 from crewrt.usage import UsageMetrics, total_usage
 
 if TYPE_CHECKING:

@@ -8,7 +8,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from crewrt.errors import AnswerError, RunConflictError
-from crewrt.runtime.journal import Journal, Record, as_stored
+from crewrt.runtime.journal import Journal, Record
+from crewrt.runtime.values import as_stored
 
 RequestKind = Literal["approval", "feedback", "question", "unknown_outcome"]
 

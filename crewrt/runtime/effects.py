@@ -6,10 +6,10 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, TypeVar
 
-from crewrt.runtime.journal import as_stored, describe_value, fingerprint_of
 from crewrt.runtime.run import outcome, start
 from crewrt.runtime.scope import current_scope
 from crewrt.runtime.step import Step
+from crewrt.runtime.values import as_stored, describe_value, fingerprint_of
 from crewrt.threads import call_user
 
 T = TypeVar("T")

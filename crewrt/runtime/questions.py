@@ -11,10 +11,11 @@ from crewrt import console, events
 from crewrt.errors import ConfigurationError, HookError, HumanFeedbackPending
 from crewrt.resources import loop_resources
 from crewrt.runtime.answers import Deny, HumanRequest, RequestKind, Rerun, Result, settle
-from crewrt.runtime.journal import Record, as_stored, fingerprint_of
+from crewrt.runtime.journal import Record
 from crewrt.runtime.run import Guest, outcome
 from crewrt.runtime.scope import Scope, current_scope, in_service
 from crewrt.runtime.step import Pause, Step, describe
+from crewrt.runtime.values import as_stored, fingerprint_of
 from crewrt.threads import call_user, in_thread
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from crewrt.runtime.journal import as_stored, describe_value, fingerprint_of
 from crewrt.runtime.scope import Scope
 from crewrt.runtime.step import Step
+from crewrt.runtime.values import as_stored, describe_value, fingerprint_of
 
 
 class Recorded(Step[Any]):

@@ -9,8 +9,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from crewrt import events
 from crewrt.errors import FatalError, HumanFeedbackPending, ResumeMismatchError
-from crewrt.runtime.journal import Record, as_shown
+from crewrt.runtime.journal import Record
 from crewrt.runtime.scope import Cast, Reader, Scope, active_scope, in_service
+from crewrt.runtime.values import as_shown
 from crewrt.usage import Charge, UsageMetrics
 
 T = TypeVar("T")

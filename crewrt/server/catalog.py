@@ -136,7 +136,7 @@ class Catalog:
 
 
 def client_inputs(flow: Flow[Any]) -> list[str]:
-    names = getattr(flow, "client_inputs", ())
+    names = flow.client_inputs
     return [names] if isinstance(names, str) else list(names)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
 
-from crewrt.runtime.journal import fingerprint_of
+from crewrt.runtime.values import fingerprint_of
 from crewrt.server.callers import Refusal
 from crewrt.server.catalog import Order
 from crewrt.server.ending import answer_in

@@ -8,8 +8,9 @@ from typing import Any, Self
 from crewrt.errors import HumanFeedbackPending
 from crewrt.logs import logger
 from crewrt.runtime.answers import HumanRequest
-from crewrt.runtime.journal import Status, as_shown
+from crewrt.runtime.journal import Status
 from crewrt.runtime.step import describe
+from crewrt.runtime.values import as_shown
 from crewrt.server.wire import Entry, shown_error, shown_requests
 from crewrt.usage import UsageMetrics
 

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from crewrt.llm.messages import text_of
 from crewrt.pricing import cost_of
-from crewrt.runtime.journal import as_shown
+from crewrt.runtime.values import as_shown
 from crewrt.server.answers import checked_answers
 from crewrt.server.catalog import Order
 from crewrt.server.follower import Follower

@@ -10,9 +10,9 @@ from typing import Any
 from crewrt import events
 from crewrt.console import shorten
 from crewrt.runtime.answers import HumanRequest
-from crewrt.runtime.journal import as_shown
 from crewrt.runtime.scope import Pieces
 from crewrt.runtime.step import describe
+from crewrt.runtime.values import as_shown
 
 TEXT, REASONING = "llm_stream_chunk", "llm_thinking_chunk"
 

@@ -11,8 +11,9 @@ from pydantic_core import from_json, to_json
 from crewrt.definition import did_you_mean
 from crewrt.errors import CheckpointError, ConfigurationError, RunNotFoundError
 from crewrt.runtime.answers import HumanRequest
-from crewrt.runtime.journal import Header, Journal, Record, Status, as_stored, is_within
+from crewrt.runtime.journal import Header, Journal, Record, Status, is_within
 from crewrt.runtime.run import new_run_id
+from crewrt.runtime.values import as_stored
 from crewrt.state.config import CheckpointConfig
 from crewrt.state.graph import EventRecord
 from crewrt.state.store import FORMAT_VERSION, check_format

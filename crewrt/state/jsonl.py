@@ -15,7 +15,8 @@ from weakref import WeakKeyDictionary
 from pydantic_core import to_json
 
 from crewrt.errors import CheckpointError
-from crewrt.runtime.journal import Header, Record, encode
+from crewrt.runtime.journal import Header, Record
+from crewrt.runtime.values import encode
 from crewrt.state.claims import Refused, Standing, StoreClaim, Write
 from crewrt.state.json_lines import (
     as_lines,

@@ -10,7 +10,8 @@ from pydantic_core import from_json
 from crewrt.errors import CheckpointError, ConfigurationError, RunNotFoundError, StoreUnavailableError
 from crewrt.postgres import Connection, Database, check_driver, is_postgres
 from crewrt.resources import loop_resources
-from crewrt.runtime.journal import Header, Record, encode
+from crewrt.runtime.journal import Header, Record
+from crewrt.runtime.values import encode
 from crewrt.state.claims import ClaimingStore, Refused, Standing, StoreClaim, Write
 from crewrt.state.store import DocumentWrite, RunInfo, Store
 

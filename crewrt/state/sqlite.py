@@ -11,7 +11,8 @@ import aiosqlite
 from pydantic_core import from_json
 
 from crewrt.errors import CheckpointError
-from crewrt.runtime.journal import Header, Record, encode
+from crewrt.runtime.journal import Header, Record
+from crewrt.runtime.values import encode
 from crewrt.state.claims import Refused, Standing, StoreClaim, Write
 from crewrt.state.local import BUSY_SECONDS, LocalStore, make_private_folder
 from crewrt.state.store import FORMAT_VERSION, DocumentWrite, RunInfo, Store, check_format

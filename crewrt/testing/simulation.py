@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from crewrt import events
 from crewrt.agents.agent import Agent
-from crewrt.agents.dispatch import as_text
+from crewrt.agents.results import as_text
 from crewrt.agents.sessions import Session
 from crewrt.errors import HumanFeedbackPending, OutputValidationError
 from crewrt.runtime.questions import leave_pending

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.test_size_limits import capped, pytestmark  # noqa: F401
+from tests.capping import ON_LINUX, capped
+
+pytestmark = ON_LINUX
 
 
 @pytest.mark.parametrize(("order", "said"), [(1, "5000\n"), (-1, "Put each task after those in its context")])

@@ -4,8 +4,10 @@ from textwrap import dedent
 
 import pytest
 
+from tests.capping import ON_LINUX, capped
 from tests.rules.repos import commit, git
-from tests.test_size_limits import capped, pytestmark  # noqa: F401
+
+pytestmark = ON_LINUX
 
 
 def write_zeros(path, size):

@@ -5,8 +5,10 @@ import json
 import pytest
 
 from tests.builders import agent
+from tests.capping import ON_LINUX, capped
 from tests.server.hosting import serving
-from tests.test_size_limits import capped, pytestmark  # noqa: F401
+
+pytestmark = ON_LINUX
 
 RUN = '{"name": "helper", "message": "Hi", "inputs": {"a": %s}}'
 AGUI = '{"threadId": "t", "runId": "r", "messages": [%s]}'

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.test_size_limits import capped, pytestmark  # noqa: F401
+from tests.capping import ON_LINUX, capped
+
+pytestmark = ON_LINUX
 
 FILES = {
     "many that fit": (lambda: "".join(f"s{n}: {{opening_query: a, says: b}}\n" for n in range(20_000)), "20000"),
