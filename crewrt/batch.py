@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from crewrt.errors import BatchError, ConfigurationError
+from crewrt.errors import BatchError, ConfigurationError, RunExistsError
 from crewrt.pricing import cost_of
 from crewrt.runtime.step import Pause, describe
 from crewrt.usage import UsageMetrics, total_usage
@@ -52,9 +52,11 @@ async def run_batch(
         raise Pause
     if errors and not return_exceptions:
         first = min(errors)
+        saved = "To continue a saved batch, give the same inputs and resume=True. "
         raise BatchError(
             f"{len(errors)} of {count} inputs failed, the first being number {first}: {describe(errors[first])} "
-            "This error's `results` holds each output or exception, in order.",
+            + (saved if isinstance(errors[first], RunExistsError) else "")
+            + "This error's `results` holds each output or exception, in order.",
             results=results,
         ) from errors[first]
     return results

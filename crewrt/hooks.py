@@ -6,6 +6,7 @@ from inspect import isfunction, unwrap
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from crewrt.errors import FatalError, HookAborted, HookError
+from crewrt.runtime.answers import Deny
 from crewrt.runtime.blocking import block_on
 from crewrt.threads import call_user
 
@@ -157,15 +158,30 @@ class HookPoint:
             except (HookAborted, FatalError):
                 raise
             except Exception as error:
-                name = getattr(hook, "__qualname__", type(hook).__name__)
                 raise HookError(
-                    f"The {self.name} hook {name} raised {type(error).__name__}: {error}. Hooks fail closed, so the "
+                    f"{self._name_of(hook)} raised {type(error).__name__}: {error}. Hooks fail closed, so the "
                     "run has stopped. To refuse a call on purpose, return False or raise HookAborted."
                 ) from error
-            if verdict is False:
+            if not (verdict is None or verdict is True or verdict is context):
+                self._obey(hook, verdict, context)
+
+    def _obey(self, hook: Hook, verdict: Any, context: HookContext) -> None:
+        match verdict:
+            case False:
                 raise HookAborted
-            if self._result_field and isinstance(verdict, str):
+            case Deny(reason) | (False, str(reason)):
+                raise HookAborted(reason)
+            case str() if self._result_field:
                 setattr(context, self._result_field, verdict)
+            case _:  # it may have been meant as a refusal or a redaction
+                raise HookError(
+                    f"{self._name_of(hook)} returned a {type(verdict).__name__}, which means nothing here, so the run "
+                    "has stopped. Return None or True to go on, and False or Deny(reason) to refuse. "
+                    + ("To replace the result, return text." if self._result_field else "To edit, change the context.")
+                )
+
+    def _name_of(self, hook: Hook) -> str:
+        return f"The {self.name} hook {getattr(hook, '__qualname__', type(hook).__name__)}"
 
 
 def claim_hooks(member: object) -> tuple[Registration, ...]:

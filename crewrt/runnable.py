@@ -1,7 +1,7 @@
 """`kickoff`, `stream` and `resume`, written once for everything that can be run."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypedDict, TypeVar, Unpack
 from uuid import UUID
 
 from crewrt import state
@@ -10,6 +10,7 @@ from crewrt.errors import ConfigurationError, HumanFeedbackPending, ResumeMismat
 from crewrt.files import file_refs, gather_files
 from crewrt.runtime.blocking import block_on, refuse_to_block
 from crewrt.runtime.journal import Journal, Takeover
+from crewrt.runtime.keys import for_whom, origin_in
 from crewrt.runtime.run import Guest, Job, Run, new_run_id, outcome
 from crewrt.runtime.scope import Reader, current_scope
 from crewrt.runtime.step import Step
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Answers = Mapping[str, Any]
+Batching = Literal["start", "resume"]
 
 
 class LiveOptions(TypedDict, total=False):
@@ -109,21 +111,26 @@ class Runnable(Generic[T]):
         *,
         max_concurrency: int = 16,
         return_exceptions: bool = False,
+        resume: bool = False,
         **options: Unpack[SharedOptions],
     ) -> "BatchOutput[T]":
         """One run for each item. A failure stops no other run; it is raised at the end, in a `BatchError`.
 
-        With a `run_id`, the runs are `<run_id>-0`, `<run_id>-1` and so on.
+        With a `run_id`, the runs are `<run_id>-0`, `<run_id>-1` and so on; `resume` continues those that are saved.
         """
         from crewrt.batch import run_batch
 
         if isinstance(inputs, Mapping | str):
             raise ConfigurationError("kickoff_for_each takes a list, with the inputs of one run in each item.")
         items, batch_id = list(inputs), options.get("run_id")
+        if resume and not (batch_id and options.get("checkpoint", self.checkpoint)):
+            raise ConfigurationError("To resume a batch, give it the same checkpoint and run_id as before.")
+        batch: Batching | None = "resume" if resume else "start" if batch_id else None
         shared = {**options, "input_files": file_refs(options.get("input_files")) or None}
 
         async def run_one(index: int) -> T:
-            start = self.for_one_run().starter(items[index], {**shared, "run_id": batch_id and f"{batch_id}-{index}"})
+            given = {**shared, "run_id": batch_id and f"{batch_id}-{index}"}
+            start = self.for_one_run().starter(items[index], given, batch=batch)
             return await outcome(start(None))  # type: ignore[no-any-return]
 
         return await run_batch(
@@ -184,7 +191,7 @@ class Runnable(Generic[T]):
             return BlockingStream(_stream(start, drafts=False))  # type: ignore[return-value]
         return block_on(lambda: outcome(start(None)), name)  # type: ignore[no-any-return]
 
-    def starter(self, first: Any, given: Mapping[str, Any]) -> "Starter":
+    def starter(self, first: Any, given: Mapping[str, Any], *, batch: Batching | None = None) -> "Starter":
         """A function that starts a run and returns its job at once. Every way in is built on this and `resumer`."""
         options = self._checked(given, self.accepted_options)
         if first is not None and options.setdefault(self.first_option, first) is not first:
@@ -194,28 +201,31 @@ class Runnable(Generic[T]):
             checked_id(run_id, "A run_id")
         if not isinstance(options.get("inputs", {}), Mapping):
             raise ConfigurationError("inputs must map placeholder names to values, as in inputs={'topic': 'bees'}.")
-
         gather_files(options)
+        stands_alone = self._stands_alone(options, run_id)
 
         def start(reader: Reader | None) -> Job:
-            stored = {name: options[name] for name in _STORED if name in options}
-            if run_id is None and (host := current_scope()):
+            stored, host = {name: options[name] for name in _STORED if name in options}, current_scope()
+            digest = fingerprint_of(self.run_name, describe_value(stored)) if host or batch else ""
+            if host and not stands_alone:
                 guest = self._planned(options, reader)
-                guest.known_fingerprint = fingerprint_of(self.run_name, describe_value(stored))
+                guest.known_fingerprint, guest.for_whom = digest, for_whom(options, host)
                 return Guest(host, guest)
             if config:
                 stored = self._store_request(stored)
             step = self._planned({**options, **(self._load_request(stored) if config else stored)}, reader)
-            request = {**stored, "needs": [name for name in _NEEDED_AGAIN if name in options]}
+            origin = origin_in(host, fingerprint_of(digest, run_id)) if host else digest or None
             header = {
-                "run_id": run_id or self._new_run_id(options),
+                "run_id": run_id or self._new_run_id(options, origin),
                 "kind": self.run_kind,
                 "name": self.run_name,
-                "request": request,
+                "request": {**stored, "needs": [name for name in _NEEDED_AGAIN if name in options]},
             }
 
             async def opening() -> tuple[Journal, Step[T]]:
-                return await config.begin(header) if config else Journal(header), step
+                if not config:
+                    return Journal(header), step
+                return await config.begin(header, origin, rejoin=bool(host) or batch == "resume"), step
 
             return Run(header["run_id"], self.run_name, opening)  # type: ignore[arg-type]
 
@@ -246,7 +256,11 @@ class Runnable(Generic[T]):
 
         return start
 
-    def _new_run_id(self, options: Mapping[str, Any]) -> str:
+    def _stands_alone(self, options: Mapping[str, Any], run_id: str | None) -> bool:
+        """Whether it is a run of its own even if it starts inside another."""
+        return run_id is not None
+
+    def _new_run_id(self, options: Mapping[str, Any], origin: str | None) -> str:
         return new_run_id()
 
     def _store_request(self, request: dict[str, Any]) -> dict[str, Any]:

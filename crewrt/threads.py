@@ -36,7 +36,8 @@ _depth: ContextVar[int] = ContextVar("crewrt_thread_depth", default=0)
 async def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Await an async callable; run any other in a thread."""
     if iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__):
-        return await function(*args, **kwargs)
+        result = await function(*args, **kwargs)
+        return await result if iscoroutine(result) else result  # `return agent.kickoff(...)` lacks an await
     result = await in_thread(partial(function, *args, **kwargs))
     return await result if isawaitable(result) else result
 

@@ -247,6 +247,7 @@ class AgentRunnable(Runnable[AgentOutput], Generic[Streams]):
         *,
         max_concurrency: int = 16,
         return_exceptions: bool = False,
+        resume: bool = False,
         **options: Unpack[SharedOptions],
     ) -> BatchOutput[AgentOutput]: ...
     @overload

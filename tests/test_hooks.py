@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from crewrt import CheckpointConfig, HumanFeedbackPending, RuntimeState, tool
+from crewrt import CheckpointConfig, Deny, HumanFeedbackPending, RuntimeState, tool
 from crewrt.errors import HookError, LLMCallBlockedError
 from crewrt.hooks import HookAborted, after_llm_call, after_tool_call, before_llm_call, before_tool_call
 from crewrt.testing import ScriptedLLM, ToolCall
@@ -194,3 +194,38 @@ async def test_a_calls_event_has_its_own_usage_and_not_that_of_a_hooks_agent(hea
 
     inner, outer = [event.usage.completion_tokens for event in heard if event.type == "llm_call_completed"]
     assert outer < inner
+
+
+@pytest.mark.parametrize("verdict", [Deny("too much"), (False, "too much")])
+async def test_a_hook_may_refuse_as_a_person_or_a_guardrail_would(payer, paid, verdict):
+    output = await payer(before_tool=lambda context: verdict).kickoff("Pay")
+    assert (paid, "too much" in tool_results(output.messages)[0]) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("point", "verdict"), [("before_tool", "no"), ("before_tool", 0), ("after_tool", {"card": ""})]
+)
+async def test_a_verdict_with_no_meaning_fails_closed(payer, paid, point, verdict):
+    with pytest.raises(HookError, match="means nothing"):
+        await payer(**{point: lambda context: verdict}).kickoff("Pay")
+    assert len(paid) == (point == "after_tool")
+
+
+async def test_a_result_that_waits_for_a_person_is_saved_while_its_siblings_go_on(checkpoint):
+    release, paused = asyncio.Event(), []
+
+    async def slow():
+        await release.wait()
+
+    async def review(context):
+        if context.tool_name == "pay":
+            await context.ask("Show it?")
+
+    llm = ScriptedLLM([[ToolCall("pay"), ToolCall("slow")]])
+    worker = agent(llm, tool(lambda: "paid", name="pay"), slow, after_tool=review, checkpoint=checkpoint)
+    async with worker.stream("Pay", run_id="r") as run:
+        async for event in run.events():
+            if event.type == "step_paused" and event.path == "agent/tool:0.0":
+                paused = (await RuntimeState.load(checkpoint, "r")).records
+                break
+    assert [record["held"]["value"]["text"] for record in paused if "held" in record] == ["paid"]

@@ -146,7 +146,7 @@ ASK, STREAM = "await model().complete('Hi')", "await model().complete('Hi', stre
 RECALL = "await Memory(embedder=embedder({})).recall('Hi')"
 LOOPING = "await agent(always(ToolCall('ping')), ping, max_iter=10**9, {}).kickoff('Go')"
 STRUCTURED = "await agent(always({})).kickoff('Go', response_format=Answer)"
-UNPACK = "from crewrt.state.codec import pack, unpack\n"
+UNPACK = "from crewrt.runtime.codec import pack, unpack\n"
 MCP = "await tools.MCPServer(command=sys.executable, args=['-c', 'import sys; sys.stdin.read()'], connect_timeout=0.1)"
 
 CASES = {

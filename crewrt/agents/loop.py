@@ -18,9 +18,10 @@ from crewrt.llm.call import CallPolicy, ModelCall
 from crewrt.llm.messages import Conversation, Message, Reply, ToolCall, text_of
 from crewrt.llm.model import LLM
 from crewrt.llm.schemas import schema_of
+from crewrt.runtime.parallel import perform_together
 from crewrt.runtime.recorded import distinct, recorded
 from crewrt.runtime.scope import Cast, Scope
-from crewrt.runtime.step import Step, perform_together
+from crewrt.runtime.step import Step
 from crewrt.threads import call_user
 from crewrt.usage import total_usage
 

@@ -17,7 +17,7 @@ from pydantic_core import from_json, to_json
 
 from crewrt.errors import ConfigurationError
 from crewrt.pricing import cost_of
-from crewrt.runtime.values import FOR_OTHERS
+from crewrt.runtime.values import AS_INPUT, FOR_OTHERS
 from crewrt.usage import UsageMetrics
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -110,6 +110,8 @@ class Output(BaseModel):
     @model_serializer(mode="wrap")
     def _serialize(self, as_usual: SerializerFunctionWrapHandler, info: SerializationInfo):  # type: ignore[no-untyped-def]
         # With no return type, pydantic keeps the model's own schema.
+        if info.context == AS_INPUT:
+            return str(self)
         return self.shown() if info.context == FOR_OTHERS else as_usual(self)
 
     def shown(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from crewrt.llm.messages import Message
 from crewrt.resources import lock_for
-from crewrt.state.codec import pack, unpack
+from crewrt.runtime.codec import pack, unpack
 from crewrt.state.store import DocumentWrite
 from crewrt.usage import Charge, UsageMetrics
 

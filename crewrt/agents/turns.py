@@ -13,7 +13,7 @@ from crewrt.agents.session_data import count_usage
 from crewrt.agents.sessions import Session
 from crewrt.errors import CheckpointError, ConfigurationError
 from crewrt.llm.messages import Message, as_messages
-from crewrt.runtime.recorded import recorded
+from crewrt.runtime.recorded import Recorded, recorded
 from crewrt.runtime.scope import Scope
 
 if TYPE_CHECKING:
@@ -44,7 +44,10 @@ class Turn:
         async def append() -> None:
             await self.discussion._add_turn(self.id, messages, scope.charges, changes)
 
-        await recorded(scope, "session:write", append, messages[-1]["content"])
+        step, identity = Recorded("session", append, messages[-1]["content"]), self.discussion.session._identity
+        await step.perform(scope, "session:write")
+        if step.replayed and self.before.get("session", identity) != identity:  # it was made anew for this attempt
+            await append()
 
 
 @asynccontextmanager
@@ -57,13 +60,19 @@ async def turn_in(scope: Scope, given: Any) -> AsyncIterator[Turn]:
     async def read() -> dict[str, Any]:
         await discussion._load()
         kept = {name: discussion._data[name] for name in ("messages", "states", "collected")}
-        return {**kept, "active_agent": discussion.active_agent, "nonce": os.urandom(4).hex()}
+        return {
+            **kept,
+            "active_agent": discussion.active_agent,
+            "nonce": os.urandom(4).hex(),
+            "session": session._identity,
+        }
 
     async with AsyncExitStack() as stack:
         key = scope.turn_key = session.id, discussion.id
         if not any(outer.turn_key == key for outer in scope.lineage() if outer is not scope):
             await stack.enter_async_context(session._shared.turn_at(discussion.id))  # a turn sees the one before it
-        turn = Turn(scope, discussion, await recorded(scope, "session:read", read, key))
+        is_made_anew = session.lasting_name is None and "/" in scope.path
+        turn = Turn(scope, discussion, await recorded(scope, "session:read", read, None if is_made_anew else key))
         try:
             yield turn
         except BaseException:

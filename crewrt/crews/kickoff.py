@@ -12,9 +12,10 @@ from crewrt.crews.task import ConditionalTask, Task
 from crewrt.crews.task_run import TaskRun
 from crewrt.errors import ConfigurationError, CrewrtError
 from crewrt.llm.messages import Message
+from crewrt.runtime.parallel import perform_together
 from crewrt.runtime.recorded import recorded
 from crewrt.runtime.scope import Cast
-from crewrt.runtime.step import Step, perform_together
+from crewrt.runtime.step import Step
 from crewrt.threads import call_user, in_thread
 from crewrt.usage import total_usage
 

@@ -18,8 +18,9 @@ from crewrt.documents.templates import MERGE, tagged
 from crewrt.errors import ResumeMismatchError
 from crewrt.knowledge.loaders import Chunk
 from crewrt.knowledge.reading import DocumentError
+from crewrt.runtime.parallel import task_group
 from crewrt.runtime.recorded import recorded
-from crewrt.runtime.step import Pause, Step, task_group
+from crewrt.runtime.step import Pause, Step
 from crewrt.runtime.values import fingerprint_of
 from crewrt.threads import call_user, in_thread
 from crewrt.usage import total_usage

@@ -1,7 +1,7 @@
 """Copy a flow's state, find what a method changed in it, and apply such changes without touching the original."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -11,7 +11,7 @@ from uuid import UUID
 from pydantic import BaseModel
 
 from crewrt.errors import ConfigurationError
-from crewrt.state.codec import parts_of
+from crewrt.runtime.codec import pack, parts_of, unpack
 
 Path = tuple[Any, ...]
 Change = tuple[Literal["set", "delete", "create", "extend", "add", "remove"], Path, Any]
@@ -107,6 +107,17 @@ def applied(state: Any, changes: Sequence[Change]) -> Any:
             _put(holder, key, value)
         return value
 
+    _apply(root, changes, own)
+    return root[0]
+
+
+def apply_in_place(state: Any, changes: Sequence[Change]) -> None:
+    copies = [(action, path, clone(value)) for action, path, value in changes]
+    _apply([state], copies, lambda holder, key: value_at(holder, (key,)))
+
+
+def _apply(root: list[Any], changes: Sequence[Change], own: Callable[[Any, Any], Any]) -> None:
+    """`own` gives the part of a holder that may be changed."""
     for action, path, value in changes:
         holder, key = root, 0
         for step in path:
@@ -117,7 +128,6 @@ def applied(state: Any, changes: Sequence[Change]) -> Any:
             _remove(holder, key)
         elif action != "create":
             getattr(own(holder, key), _METHODS[action])(value)
-    return root[0]
 
 
 _METHODS = {"extend": "extend", "add": "update", "remove": "difference_update"}
@@ -145,6 +155,14 @@ def _remove(holder: Any, key: Any) -> None:
 def _storage(model: BaseModel, key: str) -> dict[str, Any]:
     extra = model.__pydantic_extra__
     return model.__dict__ if extra is None or key in model.__dict__ or key in type(model).model_fields else extra
+
+
+def pack_changes(changes: Sequence[Change]) -> list[Any]:
+    return [[action, pack(list(path), "A key"), pack(value, name_of(path))] for action, path, value in changes]
+
+
+def unpack_changes(packed: Sequence[Any]) -> list[Change]:
+    return [(action, tuple(unpack(path)), unpack(value)) for action, path, value in packed]
 
 
 def name_of(path: Path) -> str:

@@ -18,6 +18,7 @@ from crewrt.flow.changes import clone
 from crewrt.flow.decorators import marks_of
 from crewrt.flow.graph import Graph
 from crewrt.flow.history import History
+from crewrt.flow.inputs import check_input_names, check_keywords
 from crewrt.flow.kickoff import FlowRun
 from crewrt.flow.method import MethodRun
 from crewrt.flow.persistence import flow_id_of, latest_run, new_run_for
@@ -25,10 +26,10 @@ from crewrt.flow.state import Merge, SharedState
 from crewrt.pricing import cost_of
 from crewrt.runnable import Answers, LiveOptions, Runnable, Starter, as_checkpoint
 from crewrt.runtime.blocking import block_on
+from crewrt.runtime.codec import build, pack, parts_of, unpack
 from crewrt.runtime.journal import Takeover
 from crewrt.runtime.run import Guest, outcome
 from crewrt.runtime.scope import active_scope, current_scope
-from crewrt.state.codec import build, pack, parts_of, unpack
 from crewrt.threads import in_thread, running_loop
 from crewrt.usage import Charge, UsageMetrics, total_usage
 
@@ -109,6 +110,8 @@ class Flow(Runnable[Any], Generic[S]):
         self.checkpoint = as_checkpoint(self.persistence or self.checkpoint if checkpoint is None else checkpoint)
         initial = values.pop("initial_state", self.initial_state)
         self._keywords = set(values)
+        if values:
+            check_keywords(self, values, (*_SETTINGS, "checkpoint", "persistence", "stream", "initial_state"))
         values = clone({**(parts_of(initial) or {}), **values})
         model = self._state_model
         id_field = model.model_fields["id"] if model else None
@@ -119,6 +122,8 @@ class Flow(Runnable[Any], Generic[S]):
     def state(self) -> S:
         """In a method, that method's view; elsewhere, what the finished methods have made of it."""
         if step := self._method_in_progress():
+            if (scope := active_scope.get()) and (step.inner_writes or scope is not step):
+                return step.state_for(scope)  # type: ignore[no-any-return]
             return step.state() if step.view is None else step.view  # type: ignore[no-any-return]
         if self._running is not None and running_loop() is None:  # a thread that a method started has no context
             steps = list(self._running.in_progress.values())
@@ -272,29 +277,29 @@ class Flow(Runnable[Any], Generic[S]):
             raise ConfigurationError(f"{self.run_name} has nowhere to begin. Decorate a method with @start().")
         if not hasattr(self, "_shared"):
             raise ConfigurationError(f"{self.run_name}.__init__ must call super().__init__().")
+        check_input_names(self, options.get("inputs", {}))
         return FlowRun(self, options)
 
-    def _new_run_id(self, options: Mapping[str, Any]) -> str:
+    def _new_run_id(self, options: Mapping[str, Any], origin: str | None) -> str:
         """The run is named after the state's id, so that `from_state(flow.state.id)` finds it."""
-        given = options.get("inputs", {}).get("id")
+        inputs = options.get("inputs", {})
+        given = self._persisted_id(inputs) or inputs.get("id")
         if given is None and self._owns_id and self._run_id is None:
             return self.flow_id
-        return new_run_for(self.flow_id if given is None else given)
+        return new_run_for(self.flow_id if given is None else given, origin)
+
+    def _stands_alone(self, options: Mapping[str, Any], run_id: str | None) -> bool:
+        """One that goes on from an id's state does, or what it makes of that would not be kept."""
+        flow_id = self._persisted_id(options.get("inputs", {}))
+        if flow_id is not None and run_id is not None and flow_id_of(run_id) != flow_id:
+            raise ConfigurationError(f"Under @persist, a run is named '{flow_id}@...'. Leave run_id out.")
+        return flow_id is not None or run_id is not None
 
     def _persisted_id(self, inputs: Mapping[str, Any]) -> str | None:
         """The id whose last state a new run starts from."""
         if not self.persistence or not ("id" in inputs or "id" in self._keywords):
             return None
         return self.id_prefix + str(inputs.get("id", self.flow_id)).removeprefix(self.id_prefix)
-
-    def starter(self, first: Any, given: Mapping[str, Any]) -> Starter:
-        inputs = first if first is not None else given.get("inputs")
-        if isinstance(inputs := inputs or {}, Mapping) and (flow_id := self._persisted_id(inputs)) is not None:
-            # It is named also inside another run, or it would not be kept.
-            given = {**given, "run_id": given.get("run_id") or new_run_for(flow_id)}
-            if flow_id_of(str(given["run_id"])) != flow_id:
-                raise ConfigurationError(f"Under @persist, a run is named '{flow_id}@...'. Leave run_id out.")
-        return super().starter(first, given)
 
     def for_one_run(self) -> Self:
         twin, values = copy(self), clone(dict(parts_of(self.state) or {}))

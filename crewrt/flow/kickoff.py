@@ -10,10 +10,12 @@ from crewrt import events
 from crewrt.errors import FlowLimitError, HumanFeedbackPending, RunConflictError
 from crewrt.flow.history import History
 from crewrt.flow.method import Completion, MethodRun
+from crewrt.flow.persistence import keep_turn
 from crewrt.flow.saving import Beginning, completions_in
 from crewrt.flow.scheduler import Firing, Scheduler
+from crewrt.runtime.parallel import task_group
 from crewrt.runtime.scope import Cast
-from crewrt.runtime.step import Pause, Step, task_group
+from crewrt.runtime.step import Pause, Step
 from crewrt.runtime.values import describe_value, fingerprint_of
 
 if TYPE_CHECKING:
@@ -42,6 +44,10 @@ class FlowRun(Step[Any]):
     def source(self) -> object:
         return self.flow
 
+    @property
+    def is_persisted(self) -> bool:
+        return bool(self.flow.persistence and self.run.journal.claim) and "/" not in self.path
+
     @cached_property
     def inputs_fingerprint(self) -> str:
         return fingerprint_of(describe_value(self.inputs))
@@ -61,10 +67,13 @@ class FlowRun(Step[Any]):
         flow._running, flow._charges = self, self.charges
         try:
             self.previous_run, flow._run_id, flow._pending = flow._run_id, self.run.run_id, None
-            self.state = flow._shared = flow._share(await Beginning(self).perform(self, "begin"))
+            beginning = Beginning(self)
+            self.state = flow._shared = flow._share(await beginning.perform(self, "begin"))
             self.history = flow._history = History()
             self._stamp(self.scheduler.begin(self.inputs))
             await self._replay_finished()
+            if beginning.replayed and self.scheduler.open and self.is_persisted:
+                await keep_turn(flow, self.run.run_id)
             await self._perform_open()
         finally:
             flow._running = None

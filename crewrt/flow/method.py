@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from crewrt import events
-from crewrt.flow.changes import Change, clone, name_of, value_at
+from crewrt.flow.changes import Change, clone, pack_changes, unpack_changes, value_at
 from crewrt.flow.decorators import label_of
+from crewrt.flow.inner_writes import InnerWrites
 from crewrt.flow.scheduler import Firing
+from crewrt.runtime.codec import pack, parts_of, unpack
 from crewrt.runtime.journal import Record
+from crewrt.runtime.scope import Scope
 from crewrt.runtime.step import Step
-from crewrt.state.codec import pack, parts_of, unpack
 from crewrt.threads import call_user
 
 if TYPE_CHECKING:
@@ -36,21 +38,18 @@ class Completion:
             "method": self.method,
             "output": pack(self.output, f"The result of {self.method}"),
         }
-        changes = [
-            [action, pack(list(path), "A key"), pack(value, name_of(path))] for action, path, value in self.changes
-        ]
         optional = {
             "label": self.label,
             "asks": self.asks,
             "state_field": self.state_field,
             "inputs": pack(self.inputs, "An input"),
-            "changes": changes,
+            "changes": pack_changes(self.changes),
         }
         return record | {name: value for name, value in optional.items() if value or value == ""}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Completion":
-        changes = [(action, tuple(unpack(path)), unpack(value)) for action, path, value in record.get("changes", ())]
+        changes = unpack_changes(record.get("changes", ()))
         unpacked = {"output": unpack(record["output"]), "inputs": unpack(record.get("inputs", [])), "changes": changes}
         return cls(**{**record, **unpacked})
 
@@ -62,6 +61,7 @@ class MethodRun(Step[Completion]):
 
     view: Any = None
     """The state as this method sees it, once it has asked for it."""
+    inner_writes: InnerWrites | None = None
     fired: list[Firing]
     _stored: Any = None
 
@@ -102,6 +102,17 @@ class MethodRun(Step[Completion]):
             if self.view is None:
                 self.view = self.kickoff.state.view_of(self.firing.base)
         return self.view
+
+    def state_for(self, scope: Scope) -> Any:
+        """The view, for the method's own code or for a step inside it."""
+        self.ledger().hand_to(scope)
+        return self.view
+
+    def ledger(self) -> InnerWrites:
+        self.state()
+        with self.kickoff.state.lock:
+            self.inner_writes = self.inner_writes or InnerWrites(self)
+        return self.inner_writes
 
     def settle(self, result: Completion) -> None:
         if self.view is not None:

@@ -49,8 +49,8 @@ def SQLiteFlowPersistence(db_path: "str | os.PathLike[str] | None" = None) -> "s
     return stores.CheckpointConfig(db_path)
 
 
-def new_run_for(flow_id: Any) -> str:
-    return f"{flow_id}@{os.urandom(8).hex()}"
+def new_run_for(flow_id: Any, origin: str | None) -> str:
+    return f"{flow_id}@{origin or os.urandom(8).hex()}"
 
 
 def flow_id_of(run_id: str) -> str:
@@ -74,6 +74,22 @@ async def take_turn(flow: "Flow[Any]", run: "Run") -> str | None:
         return await latest_run(flow, flow_id, besides=run.run_id)
     except RunNotFoundError:
         return None
+
+
+async def keep_turn(flow: "Flow[Any]", run_id: str) -> None:
+    """Before a resume goes on. Once a later run has started from this one's state, its writes would reach nobody."""
+    store, key = flow._saved_in().store, _turns_key(flow, flow_id_of(run_id) or run_id)
+    while True:
+        version, turns = await store.read_document(key)
+        if not turns:
+            return
+        if turns[0] != run_id:
+            raise RunConflictError(
+                f"Run {run_id!r} can't be resumed: {turns[0]!r} has since gone on from its state, so what it wrote "
+                "would be lost. Kick off again with that id; or, to finish it apart from the id, resume a fork of it."
+            )
+        if await store.write_document(DocumentWrite(key, version, turns)):  # one that is about to start now waits
+            return
 
 
 async def latest_run(flow: "Flow[Any]", flow_id: str, *, besides: str | None = None) -> str:

@@ -1,19 +1,16 @@
 """How a flow's run begins, and how its state is read back from a store."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
-
-from crewrt.definition import list_problems
-from crewrt.errors import ConfigurationError, ResumeMismatchError
+from crewrt.errors import ResumeMismatchError
 from crewrt.flow.changes import applied, clone
 from crewrt.flow.history import History
+from crewrt.flow.inputs import validated
 from crewrt.flow.method import Completion
 from crewrt.flow.persistence import flow_id_of, latest_run, take_turn
+from crewrt.runtime.codec import build, pack, parts_of, unpack
 from crewrt.runtime.journal import Journal, Record
 from crewrt.runtime.step import Step
-from crewrt.state.codec import build, pack, parts_of, unpack
 
 if TYPE_CHECKING:
     from crewrt.flow.flow import Flow
@@ -48,14 +45,13 @@ class Beginning(Step[Any]):
         if "id" not in inputs and flow._owns_id and (self._kickoff.previous_run is None or source):
             is_named = "/" not in self._kickoff.path and not self.run.run_id.startswith(flow.flow_id)
             values["id"] = flow._as_id(self.run.run_id if is_named else flow.flow_id)
-        return _validated(flow, values, {*inputs, *flow._keywords})
+        return validated(flow, values, {*inputs, *flow._keywords})
 
     async def _take_turn(self) -> str | None:
         """The run whose state a persisted flow goes on from."""
         flow, kickoff = self._flow, self._kickoff
         given = flow._persisted_id(kickoff.inputs)
-        is_kept = flow.persistence and self.run.journal.claim and "/" not in kickoff.path
-        if not is_kept or flow_id_of(self.run.run_id) != (given or flow.flow_id):
+        if not kickoff.is_persisted or flow_id_of(self.run.run_id) != (given or flow.flow_id):
             return None
         latest = await take_turn(flow, self.run)
         is_behind = kickoff.previous_run not in (None, latest)  # another instance has run since this one did
@@ -72,35 +68,6 @@ class Beginning(Step[Any]):
     def decode(self, value: Any) -> Any:
         _check_outline(self._flow, value, self.run.run_id)
         return _first_state(self._flow, value)
-
-
-def _validated(flow: "Flow[Any]", values: dict[str, Any], given: set[str]) -> Any:
-    """Only what was given is validated: defaults and what methods wrote never were."""
-    model = flow._state_model
-    if model is None:
-        return values
-    fields = model.model_fields
-    checked = {key: v for key, v in values.items() if key in given or key not in fields or fields[key].is_required()}
-    try:
-        state = model.model_validate(checked, by_name=True)
-    except ValidationError as error:
-        raise ConfigurationError(f"The state of {flow.run_name} is not valid. {list_problems(error)}") from None
-    aliased = {name for name, field in fields.items() if field.alias in given}
-    kept = {
-        key: values[key] for key in values.keys() - checked.keys() - aliased if values[key] is not fields[key].default
-    }
-    return state.model_copy(update=kept)
-
-
-def problems_with(flow: "Flow[Any]", inputs: Mapping[str, Any]) -> str:
-    """What is wrong with these inputs, as far as can be told before the first state is put together."""
-    try:
-        if flow._state_model:
-            flow._state_model.model_validate(inputs, by_name=True)
-    except ValidationError as error:
-        found = [each for each in error.errors() if each["loc"] and each["loc"][0] in inputs]
-        return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in found[:10])
-    return ""
 
 
 def _first_state(flow: "Flow[Any]", saved: dict[str, Any]) -> Any:

@@ -6,6 +6,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
@@ -29,7 +30,11 @@ BATCH = 96
 LONGEST_EMBEDDED = 6000
 """In characters. Endpoints refuse texts beyond their window, and one such entry would block a whole scope."""
 
-_writers = ThreadPoolExecutor(8, thread_name_prefix="crewrt index")  # Python waits for these threads at exit
+
+@cache
+def _writers(pid: int) -> ThreadPoolExecutor:
+    """Python waits for these threads at exit. A fork has none of its parent's, so each process has a pool."""
+    return ThreadPoolExecutor(8, thread_name_prefix="crewrt index")
 
 
 class Index:
@@ -126,7 +131,7 @@ class Index:
         self._queued.append((change, done))
         if running_loop():
             done.add_done_callback(report_failure)
-            _writers.submit(self._flush)
+            _writers(os.getpid()).submit(self._flush)
         else:
             self._flush()
             done.result()

@@ -84,7 +84,7 @@ def settle(request: HumanRequest, answer: Any) -> dict[str, Any]:
         case "approval", Deny(reason):
             value = {"approved": False, "reason": reason}
         case "feedback", True | Approve(None):
-            value = {"answer": ""}
+            value = {"answer": "", "accepted": True}
         case "feedback", str():
             value = {"answer": answer.strip()}
         case "question", _ if not isinstance(answer, Approve | Deny | Rerun | Result):

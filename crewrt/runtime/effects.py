@@ -2,9 +2,9 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from copy import deepcopy
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from crewrt.runtime.run import outcome, start
 from crewrt.runtime.scope import current_scope
@@ -76,9 +76,29 @@ class UserStep(Effect[Any]):
 
     async def execute(self) -> Any:
         result = await self.act_once(None)
-        return result if self.run.journal.claim is None else as_stored(result, f"The result of step {self.label!r}")
+        if self.run.journal.claim is None:
+            return result
+        return self.decode(as_stored(self.encode(result), self._what))
+
+    def encode(self, result: Any) -> Any:
+        from crewrt.runtime.codec import pack
+
+        return pack(result, self._what)
+
+    def decode(self, value: Any) -> Any:
+        from crewrt.runtime.codec import unpack
+
+        return unpack(value)
+
+    @property
+    def _what(self) -> str:
+        return f"The result of step {self.label!r}"
 
 
+@overload
+async def step(name: str, function: Callable[..., Awaitable[T]], /, *args: Any, idempotent: bool = False) -> T: ...
+@overload
+async def step(name: str, function: Callable[..., T], /, *args: Any, idempotent: bool = False) -> T: ...
 async def step(name: str, function: Callable[..., Any], /, *args: Any, idempotent: bool = False) -> Any:
     """Call `function(*args)` as a step of the current run, so that a resume returns its result without calling it."""
     result = await outcome(start(UserStep(name, function, args, idempotent), current_scope(), name))

@@ -28,6 +28,9 @@ class Record(TypedDict):
     usage: NotRequired[Any]
     output: NotRequired[Any]
     held: NotRequired[Any]
+    for_whom: NotRequired[str]
+    error: NotRequired[Any]
+    writes: NotRequired[Any]
 
 
 Header = dict[str, Any]
@@ -65,7 +68,7 @@ class Journal:
         """The children of each path, kept only once a fork has to forget some."""
         self._unsaved: list[bytes] = []
         self._failure: CheckpointError | None = None
-        self._siblings: dict[tuple[str, str, str | None], list[str]] = {}
+        self._siblings: dict[tuple[str, str, str | None], dict[str | None, list[str]]] = {}
 
     def load(self, records: Iterable[Record]) -> Self:
         try:
@@ -81,16 +84,16 @@ class Journal:
         self.is_resumed = True
         for record in records:
             self._apply(record)
-        siblings = defaultdict(list)
-        # Finished ones are handed out first: code that retried a failure then gets the success straight away.
-        for path, record in sorted(self.latest.items(), key=lambda entry: entry[1]["op"] != "done")[::-1]:
+        self._siblings = {}
+        # Those with an outcome are handed out first, so code that retried a timeout gets the success straight away.
+        for path, record in sorted(self.latest.items(), key=lambda entry: not _has_outcome(entry[1]))[::-1]:
             parent, _, key = path.rpartition("/")
-            siblings[parent, key.rpartition(":")[0], record.get("fingerprint")].append(key)
-        self._siblings = dict(siblings)
+            alike = self._siblings.setdefault((parent, key.rpartition(":")[0], record.get("fingerprint")), {})
+            alike.setdefault(record.get("for_whom"), []).append(key)
 
-    def keys_with(self, parent: str, name: str, fingerprint: str | None) -> list[str]:
-        """The keys of the recorded children of `parent` that have this name and input, the first one last."""
-        return self._siblings.get((parent, name, fingerprint), [])
+    def children(self, parent: str, name: str, fingerprint: str | None) -> dict[str | None, list[str]]:
+        """The keys of the recorded children that have this name and input, by `for_whom`, the first one last."""
+        return self._siblings.get((parent, name, fingerprint), {})
 
     def add(self, record: Record) -> None:
         self._apply(record)
@@ -168,6 +171,10 @@ class Journal:
         else:
             with suppress(CheckpointError):  # the first failure is the one to report
                 await self.claim.append([], "failed")
+
+
+def _has_outcome(record: Record) -> bool:
+    return record["op"] == "done" or "error" in record
 
 
 def is_within(path: str, top: str) -> bool:

@@ -9,10 +9,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from crewrt import events
-from crewrt.errors import ConfigurationError, HumanFeedbackPending, NestingLimitError, RunCancelledError
+from crewrt.errors import (
+    CheckpointError,
+    ConfigurationError,
+    HumanFeedbackPending,
+    NestingLimitError,
+    RunCancelledError,
+)
 from crewrt.events.bus import Audience, event_bus
 from crewrt.logs import standard_logger
 from crewrt.runtime.journal import Journal, Status
+from crewrt.runtime.keys import next_key
 from crewrt.runtime.scope import Scope, active_scope, current_scope
 from crewrt.runtime.step import Pause, Step
 from crewrt.threads import running_loop
@@ -134,7 +141,12 @@ class Guest:
             self._siblings = set()
             self.task = asyncio.create_task(_on_loop_of(host, step))
             return
-        key = host.next_key(f"inner.{step.kind}", step.known_fingerprint)
+        key = next_key(host, f"inner.{step.kind}", step.known_fingerprint, step.for_whom)
+        if host.failed_guests:  # its code has gone on
+            for guest, error in host.failed_guests:
+                guest.record_failure(error)
+            host.handled_guests = [*host.handled_guests, *(guest for guest, _ in host.failed_guests)]
+            host.failed_guests = ()
         self.task = asyncio.create_task(self._perform(host, step, key), name=f"crewrt step {host.path_of(key)}")
         self._siblings = host.guests = host.guests or set()
         self._siblings.add(self.task)
@@ -145,6 +157,10 @@ class Guest:
             return await step.perform(host, key)
         except Pause:
             host.guest_paused = True
+            raise
+        except Exception as error:
+            if step.kind != "question" and not isinstance(error, CheckpointError | HumanFeedbackPending):
+                host.failed_guests = [*host.failed_guests, (step, error)]
             raise
 
     def cancel(self) -> None:

@@ -15,6 +15,7 @@ from crewrt.usage import Charge
 if TYPE_CHECKING:
     from crewrt.events.registry import Receivers
     from crewrt.runtime.run import Run
+    from crewrt.runtime.step import Step
 
 TextKind = Literal["text", "reasoning"]
 
@@ -89,10 +90,16 @@ class Scope:
     guests: "set[asyncio.Task[Any]] | None" = None
     """Kickoffs and steps that user code started from here, and that are still going."""
     guest_paused = False
+    failed_guests: "Sequence[tuple[Step[Any], Exception]]" = ()
+    """Those whose errors its code may yet let through."""
+    handled_guests: "Sequence[Step[Any]]" = ()
+    """Those whose errors its code has gone on from, so that a resume raises them again."""
     turn_key: Any = None
     """The discussion in which it is taking a turn."""
     child_keys: dict[str, int] | None = None
-    """Those that `next_key` has given out, and for each name the lowest number that may be free."""
+    """Those that `keys.next_key` has given out, and for each name the lowest number that may be free."""
+    contexts: dict[int, tuple[Any, str]] | None = None
+    """Those that its guests were given, by id, each with a digest."""
 
     @classmethod
     def root(cls, run: "Run") -> Self:
@@ -112,22 +119,6 @@ class Scope:
 
     def path_of(self, key: str) -> str:
         return f"{self.path}/{key}" if self.path else key
-
-    def next_key(self, name: str, fingerprint: str | None) -> str:
-        """Number a child that user code starts. On resume it finds its own record, even if it arrives out of turn."""
-        if self.child_keys is None:
-            self.child_keys = {}
-        taken = self.child_keys
-        keys = self.run.journal.keys_with(self.path, name, fingerprint)
-        while keys and keys[-1] in taken:
-            keys.pop()
-        if keys:
-            key = keys.pop()
-        else:
-            while (key := f"{name}:{taken.get(name, 0)}") in taken:
-                taken[name] = taken.get(name, 0) + 1
-        taken[key] = 0
-        return key
 
     def lineage(self) -> "Iterator[Scope]":
         """This scope, then each one around it."""

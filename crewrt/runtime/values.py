@@ -15,9 +15,9 @@ _HEADROOM = 200 - DEEPEST_STORED
 """The reader takes 200 levels, and a store or an export may wrap a value in a few more."""
 
 
-def encode(value: Any, what: str) -> bytes:
+def encode(value: Any, what: str, context: str | None = None) -> bytes:
     try:
-        data = to_json(value)
+        data = to_json(value, context=context)
     except PydanticSerializationError as error:
         raise CheckpointError(f"{what} can't be saved as JSON: {error}. Use plain data or a pydantic model.") from None
     # The writer takes deeper nesting than the reader, and one such value would spoil its whole run.
@@ -33,9 +33,11 @@ def encode(value: Any, what: str) -> bytes:
 
 def as_stored(value: Any, what: str) -> Any:
     """The value as a resumed run would see it."""
-    return from_json(encode(value, what))
+    return from_json(encode(value, what, AS_INPUT))
 
 
+AS_INPUT = "as input"
+"""The serialisation context in which an output is the text that it would put in a placeholder."""
 FOR_OTHERS = "for others"
 """The serialisation context in which an output gives its answer, and none of its prompts."""
 
@@ -72,6 +74,8 @@ def describe_value(value: Any, *, strict: bool = False) -> Any:
     """JSON data that is the same for equal values in any process. It never consumes an iterator or reads a file."""
     if value is None or type(value) in (str, int, float, bool):
         return value
+    if hasattr(type(value), "stored_as"):  # an output, whose prompts a resume may not have
+        return str(value)
     if isinstance(value, BaseModel) or (is_dataclass(value) and not isinstance(value, type)):
         names = type(value).model_fields if isinstance(value, BaseModel) else [field.name for field in fields(value)]
         value = {name: getattr(value, name) for name in names}

@@ -8,7 +8,7 @@ from typing import Any, Self
 from crewrt.definition import did_you_mean
 from crewrt.errors import ConfigurationError
 from crewrt.flow import Flow
-from crewrt.flow.saving import problems_with
+from crewrt.flow.inputs import problems_with
 from crewrt.llm.messages import text_of
 from crewrt.runnable import Runnable, Starter
 from crewrt.runtime.run import new_run_id

@@ -10,7 +10,7 @@ from pydantic import Field, InstanceOf, field_serializer, field_validator, model
 
 from crewrt import state
 from crewrt.definition import Definition, did_you_mean
-from crewrt.errors import ConfigurationError, RunConflictError, RunNotFoundError
+from crewrt.errors import ConfigurationError, RunConflictError, RunExistsError, RunNotFoundError
 from crewrt.postgres import is_postgres, without_password
 from crewrt.runtime.answers import HumanRequest, open_requests, record_answers
 from crewrt.runtime.journal import Header, Journal, Status, Takeover
@@ -77,8 +77,15 @@ class CheckpointConfig(Definition):
     def store(self) -> Store:
         return self.provider.store(self._where)
 
-    async def begin(self, header: Header) -> Journal:
-        return Journal(header, await self.store.create(header), self._saving_events())
+    async def begin(self, header: Header, origin: str | None = None, *, rejoin: bool = False) -> Journal:
+        """`origin` says what starts the run. With `rejoin`, a run that it started before is continued."""
+        header = {**header, "nonce": os.urandom(8).hex(), **({"origin": origin} if origin else {})}
+        try:
+            return Journal(header, await self.store.create(header), self._saving_events())
+        except RunExistsError:
+            if not rejoin or (await self.store.read(header["run_id"]))[1].get("origin") != origin:
+                raise
+        return await self.reopen(header["run_id"])
 
     async def reopen(self, run_id: str, *, takeover: Takeover = False) -> Journal:
         claim, status = await self.store.claim(run_id, takeover=takeover)

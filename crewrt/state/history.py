@@ -148,7 +148,11 @@ class RuntimeState:
         for record in self.records:
             if record["path"] in reopened and record["op"] == "done":
                 # A tool whose inner steps are redone may run again, as after a pause.
-                kept = {key: value for key, value in record.items() if key not in ("value", "usage", "began", "output")}
+                kept = {
+                    key: value
+                    for key, value in record.items()
+                    if key not in ("value", "usage", "began", "output", "writes")
+                }
                 records.append({**kept, "op": "pause"})  # type: ignore[typeddict-item]
             elif record["path"] not in redone:
                 records.append(record)

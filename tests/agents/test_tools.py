@@ -159,3 +159,11 @@ def test_unusable_tools_are_refused_when_the_agent_is_made():
     ]:
         with pytest.raises(ConfigurationError, match=message):
             agent(ScriptedLLM([]), *tools)
+
+
+async def test_a_kickoff_that_a_tool_returns_without_await_is_still_run():
+    async def ask_expert():
+        return agent(lambda messages: "Bees dance.").kickoff("Why?")
+
+    output = await agent(ScriptedLLM([ToolCall("ask_expert"), "ok"]), ask_expert).kickoff("Go")
+    assert output.tool_results[0].result == "Bees dance."

@@ -175,3 +175,24 @@ async def test_pauses_of_inner_crews_surface_together_at_the_top(checkpoint):
     )
 
     assert result == sorted(ran) == ["first", "second"]
+
+
+@pytest.mark.parametrize(
+    ("emit", "default", "route"),
+    [
+        (["rejected", "approved"], "rejected", "approved"),
+        (["publish", "revise"], None, "publish"),
+        (["a", "b"], "a", None),
+    ],
+)
+async def test_a_plain_yes_picks_the_label_that_approves_or_asks_again(emit, default, route):
+    class Review(Flow):
+        @start()
+        @human_feedback("Publish?", emit=emit, default_outcome=default)
+        async def draft(self):
+            return "Bees dance."
+
+    flow = Review()
+    await flow.kickoff()
+    result = await flow.resume(True)
+    assert (None if isinstance(result, HumanFeedbackPending) else result.outcome) == route

@@ -15,7 +15,7 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr
 
 from crewrt import CrewOutput, RuntimeState, step
-from crewrt.errors import CheckpointError, ResumeMismatchError, RunConflictError, StateConflictError
+from crewrt.errors import CheckpointError, ConfigurationError, ResumeMismatchError, RunConflictError, StateConflictError
 from crewrt.flow import LAST, SUM, Counter, Flow, JsonFlowPersistence, SQLiteFlowPersistence, listen, persist, start
 from tests.builders import agent, crew, python, spawn
 
@@ -371,3 +371,23 @@ async def test_a_persisted_flow_that_would_wait_for_itself_is_refused():
 
     with pytest.raises(RunConflictError, match="wait for the other"):
         await Again().kickoff({"id": "ann"})
+
+
+async def test_misspelt_settings_and_inputs_are_not_dropped_in_silence():
+    class Typed(Flow[Shop]):
+        @start()
+        async def go(self): ...
+
+    class Plain(Flow):
+        @start()
+        async def go(self):
+            return self.state["checkpoints"]
+
+    for flow in (Typed, Plain):
+        with pytest.raises(ConfigurationError, match="Did you mean 'checkpoint'"):
+            flow(checkpont=True)
+    with pytest.warns(UserWarning, match="Did you mean 'winner'"):
+        Typed(winer="Ann")
+    with pytest.raises(ConfigurationError, match="Did you mean 'winner'"):
+        await Typed().kickoff({"winer": "Ann"})
+    assert await Plain(checkpoints=["A"]).kickoff() == ["A"]

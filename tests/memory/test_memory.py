@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import sys
 
 import pytest
 
@@ -250,3 +251,20 @@ async def test_categories_are_recalled_as_they_were_given():
     record = await memory.remember("Tea was dear.", categories=[2030])
 
     assert await memory.recall("tea", categories=[2030]) == [record]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+async def test_a_forked_process_can_write_to_a_memory_that_its_parent_has_used(tmp_path):
+    program = """
+import os, signal, sys, time
+from crewrt import Agent, Memory
+helper = Agent(name="Helper", llm=lambda messages: "ok", memory=Memory(sys.argv[1]))
+helper.kickoff_sync("One")
+time.sleep(0.1)
+if not os.fork():
+    signal.alarm(60)
+    helper.kickoff_sync("Two")
+    os._exit(0)
+print(os.wait()[1])
+"""
+    assert (await python("-c", program, tmp_path / "memory.db"))[1] == "0\n"

@@ -17,7 +17,7 @@ from pydantic_core import from_json, to_json
 from crewrt import CheckpointConfig, JsonProvider
 from crewrt.errors import CheckpointError
 from crewrt.llm.messages import ToolCall
-from crewrt.state.codec import pack, unpack
+from crewrt.runtime.codec import pack, unpack
 from crewrt.testing import ScriptedLLM
 from tests.builders import agent, crew
 from tests.properties.examples import choices, holds_for, json_values, scalars, texts, with_one_part_replaced

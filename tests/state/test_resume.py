@@ -17,6 +17,7 @@ from crewrt import (
 )
 from crewrt.errors import (
     AnswerError,
+    BatchError,
     CheckpointError,
     ConfigurationError,
     ResumeMismatchError,
@@ -274,3 +275,26 @@ async def test_an_input_that_strict_json_lacks_spoils_nothing(checkpoint):
     team = crew(agent(lambda messages: messages[1]["content"][:3]), "{x}", checkpoint=checkpoint)
     await team.kickoff({"x": float("nan")}, run_id="r")
     assert ((await team.resume("r")).raw, len(await checkpoint.list_runs())) == ("nan", 1)
+
+
+async def test_a_batch_is_continued_where_each_run_stopped(checkpoint):
+    asked, outage = [], [True]
+
+    def model(messages):
+        asked.append(text := messages[-1]["content"])
+        if text == "b" and outage:
+            raise LLMError("down")
+        return text.upper()
+
+    helper = agent(model, checkpoint=checkpoint)
+    with pytest.raises(BatchError):
+        await helper.kickoff_for_each(["a", "b"], run_id="batch")
+    with pytest.raises(BatchError, match="resume=True"):
+        await helper.kickoff_for_each(["a", "b"], run_id="batch")
+    outage.clear()
+
+    outputs = await helper.kickoff_for_each(["a", "b", "c"], run_id="batch", resume=True)
+
+    assert ([output.raw for output in outputs], sorted(asked)) == (["A", "B", "C"], ["a", "b", "b", "c"])
+    with pytest.raises(BatchError, match="exists already"):  # other inputs never get the saved answers
+        await helper.kickoff_for_each(["z"], run_id="batch", resume=True)

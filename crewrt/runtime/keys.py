@@ -1,0 +1,102 @@
+"""Number the steps that user code starts, so that on resume each finds its own record, even if it comes out of turn."""
+
+import os
+from collections.abc import Mapping
+from itertools import count, islice
+from typing import Any
+
+from crewrt.errors import ResumeMismatchError
+from crewrt.runtime.scope import Scope
+from crewrt.runtime.values import fingerprint_of
+
+_OUTLINED = 100
+
+
+def next_key(host: Scope, name: str, fingerprint: str | None, for_whom: str | None = None) -> str:
+    """`for_whom` tells apart children of one input. Unlike the input it may change, as when a token is renewed."""
+    taken = host.child_keys = host.child_keys or {}
+    recorded = host.run.journal.children(host.path, name, fingerprint)
+    key = _first_free(recorded.get(for_whom, []), taken)
+    if key is None and recorded:
+        key = _stand_in(host, taken, f"lent {name} {fingerprint}", recorded, for_whom)
+    key = key or _new_key(host, taken, name, fingerprint)
+    taken[key] = 0
+    return key
+
+
+def _first_free(keys: list[str], taken: Mapping[str, int]) -> str | None:
+    while keys and keys[-1] in taken:
+        keys.pop()
+    return keys[-1] if keys else None
+
+
+def _stand_in(
+    host: Scope, taken: dict[str, int], mark: str, recorded: Mapping[str | None, list[str]], for_whom: str | None
+) -> str | None:
+    """Another's record, if it can only be this child's under a changed context."""
+    if for_whom in recorded:
+        key, is_unclear = None, mark in taken  # its own record has gone to one that came earlier
+    else:
+        key = next(filter(None, (_first_free(keys, taken) for keys in recorded.values())), None)
+        is_unclear = key is not None and len(recorded) > 1
+    if is_unclear:
+        raise ResumeMismatchError(
+            f"Run {host.run.run_id!r} can't be resumed: kickoffs in {host.path!r} differ only in their context, "
+            "session, memory_scope or llm, and not as they did before, so one could get another's result. Keep what "
+            "changes, such as a token, in the outer run's context; or tell them apart with metadata=.",
+            path=host.path,
+        )
+    if key is not None:
+        taken[mark] = 0
+    return key
+
+
+def _new_key(host: Scope, taken: dict[str, int], name: str, fingerprint: str | None) -> str:
+    """It may be that of a record with another input, which is how a changed input is noticed; but never a twin's."""
+
+    def is_free(number: int) -> bool:
+        earlier = host.run.journal.latest.get(host.path_of(f"{name}:{number}"))
+        return f"{name}:{number}" not in taken and (earlier is None or earlier.get("fingerprint") != fingerprint)
+
+    number = taken[name] = next(filter(is_free, count(taken.get(name, 0))))
+    return f"{name}:{number}"
+
+
+def origin_in(host: Scope, fingerprint: str) -> str:
+    """Names the starting of a run of its own. It is the same when the host's code runs again on resume."""
+    nonce = host.run.journal.header.setdefault("nonce", os.urandom(8).hex())  # run ids may be used again
+    return fingerprint_of(nonce, host.call_id, next_key(host, f"own.{fingerprint}", None))
+
+
+def for_whom(options: Mapping[str, Any], host: Scope) -> str | None:
+    """A digest of a kickoff's options that are never stored, and that may yet decide whose work it is."""
+    llm, context = options.get("llm"), options.get("context")
+    parts = [
+        options.get("memory_scope"),
+        getattr(options.get("session"), "lasting_name", None),
+        llm if isinstance(llm, str) else getattr(llm, "model", None),
+    ]
+    if context is not None and context is not host.cast.options.get("context"):
+        # As it first was, since tools that change it do not run again.
+        seen = host.contexts = host.contexts or {}
+        if id(context) not in seen:
+            seen[id(context)] = context, fingerprint_of(_outline_of(context, depth=3))
+        parts.append(seen[id(context)][1])
+    return fingerprint_of(host.path, _outline_of(parts, depth=2)) if any(part is not None for part in parts) else None
+
+
+def _outline_of(value: Any, depth: int) -> Any:
+    """The plain values near the top of any object. It costs little, however much the object leads to."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    most = _OUTLINED if depth else 0
+    if isinstance(value, list | tuple):
+        return [_outline_of(item, depth - 1) for item in value[:most]]
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))[:most]
+    if not isinstance(value, Mapping):
+        names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
+        if not (public := [name for name in names if not name.startswith("_")]):
+            return type(value).__name__ if " at 0x" in (text := repr(value)) else text
+        value = {name: getattr(value, name, None) for name in public}
+    return {str(name): _outline_of(item, depth - 1) for name, item in islice(value.items(), most)}

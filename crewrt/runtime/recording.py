@@ -1,0 +1,112 @@
+"""The half of a step that writes to the journal, and reads an earlier attempt back from it."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from crewrt.errors import ResumeMismatchError
+from crewrt.runtime.journal import Record
+from crewrt.runtime.scope import Scope
+from crewrt.usage import Charge, UsageMetrics
+
+T = TypeVar("T")
+
+
+class Ledger(Protocol):
+    """Keeps what a step writes outside its result, and writes that again when the step is replayed."""
+
+    def entries_of(self, step: "Recording[Any]") -> list[Any]: ...
+    def redo(self, step: "Recording[Any]", entries: list[Any]) -> None: ...
+
+
+class Recording(Scope, Generic[T]):
+    kind: ClassVar[str]
+    label = ""
+    known_fingerprint: str | None = None
+    """Set on steps that user code starts. It is checked even without a checkpoint, as they may come in any order."""
+    for_whom: str | None = None
+    """On a kickoff that user code starts, a digest of its options that are never stored, such as `context`."""
+    ledgers: Mapping[str, Ledger] = {}
+    """Of each flow method around it whose state it has used, by path."""
+
+    def fingerprint(self) -> str | None:
+        """A digest of the step's input, asked for only when the run is checkpointed."""
+        return self.known_fingerprint
+
+    def encode(self, result: T) -> Any:
+        return result
+
+    def decode(self, value: Any) -> T:
+        return value  # type: ignore[no-any-return]
+
+    def record(self, op: Any, **fields: Any) -> None:
+        record: Any = {"op": op, "path": self.path, "at": time.time(), "kind": self.kind, "label": self.label, **fields}
+        if fingerprint := self._checked_fingerprint():
+            record["fingerprint"] = fingerprint
+        if self.for_whom:
+            record["for_whom"] = self.for_whom
+        self.run.journal.add(record)
+
+    def record_failure(self, error: Exception) -> None:
+        from crewrt.runtime.failures import dump_error
+
+        saved = error if self.run.journal.claim is None else dump_error(error)
+        self.record("pause", error=saved, **self._dump_effects(self.charges))
+
+    def dump_result(self, result: T, charges: Sequence[Charge]) -> dict[str, Any]:
+        """The fields of a record from which `load_result` gets them back."""
+        fields = self._dump_effects(charges) if charges or self.ledgers else {}
+        fields["value"] = result if self.run.journal.claim is None else self.encode(result)
+        return fields
+
+    def load_result(self, fields: Mapping[str, Any]) -> T:
+        self._load_effects(fields)
+        value: T = fields["value"]
+        return value if self.run.journal.claim is None else self.decode(value)
+
+    def ledger(self) -> Ledger:
+        raise ResumeMismatchError(f"Step {self.path!r} was a flow's method when this run was saved.", path=self.path)
+
+    def _dump_effects(self, charges: Sequence[Charge]) -> dict[str, Any]:
+        fields: dict[str, Any] = {"usage": charges} if charges else {}
+        if charges and self.run.journal.claim is not None:
+            fields["usage"] = [(model, counts.model_dump(exclude_defaults=True)) for model, counts in charges]
+        if self.ledgers:
+            written = {path: ledger.entries_of(self) for path, ledger in self.ledgers.items()}
+            fields["writes"] = {path: entries for path, entries in written.items() if entries}
+        return fields
+
+    def _load_effects(self, fields: Mapping[str, Any]) -> None:
+        usage, writes = fields.get("usage", ()), fields.get("writes", {})
+        is_stored = self.run.journal.claim is not None
+        self.charge([(model, UsageMetrics(**counts)) for model, counts in usage] if is_stored else usage)
+        for outer in self.lineage() if writes else ():
+            if isinstance(outer, Recording) and outer.path in writes:
+                outer.ledger().redo(self, writes[outer.path])
+
+    def _checked_fingerprint(self) -> str | None:
+        return self.known_fingerprint if self.run.journal.claim is None else self.fingerprint()
+
+    def _matches(self, earlier: Record) -> bool:
+        journal = self.run.journal
+        if earlier.get("fingerprint") == self._checked_fingerprint():
+            return True
+        if self.path in journal.inherited:
+            journal.add({"op": "forget", "path": self.path, "at": time.time()})
+            return False
+        names = self.cast.names
+        owner = ", ".join(repr(names[name][:60]) for name in ("task_name", "agent_role") if names.get(name))
+        raise ResumeMismatchError(
+            f"Run {self.run.run_id!r} can't be resumed: the input of step {self.path!r} ({owner or self.label}) "
+            "differs from the recorded one, so a prompt, a tool or the order of the work has changed. Put that back, "
+            "or fork the run to redo what changed: (await RuntimeState.load(checkpoint, run_id)).fork().",
+            path=self.path,
+        )
+
+    def _fail_again(self, record: Record) -> None:
+        from crewrt.runtime.failures import load_error
+
+        if (error := load_error(record["error"])) is not None:
+            self.is_open = False
+            self._load_effects(record)
+            raise error
