@@ -2,14 +2,14 @@
 
 import json
 import os
-import sys
 import threading
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from crewrt import console
-from crewrt.errors import ConfigurationError, LLMError
+from crewrt.errors import ConfigurationError
+from crewrt.providers.downloads import downloading
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 _FILES = ("tokenizer.json", "onnx/model_quantized.onnx")
@@ -70,16 +70,11 @@ class LocalEmbeddings:
             return folder / name
         import huggingface_hub as hub
 
-        try:
+        with suppress(ValueError):  # a name that is not valid is explained below
             if isinstance(cached := hub.try_to_load_from_cache(self.model, name), str):
                 return Path(cached)
-            console.write(f"Fetching {self.model}/{name} from the Hugging Face hub. This happens once.\n", sys.stderr)
+        with downloading(f"{self.model}/{name}", otherwise=f"name a folder that holds {' and '.join(_FILES)}"):
             return Path(hub.hf_hub_download(self.model, name))
-        except Exception as error:
-            raise LLMError(
-                f"Could not download {self.model!r} from the Hugging Face hub: {console.shorten(error, 200)} "
-                f"Check the name and the network, or name a folder that holds {' and '.join(_FILES)}."
-            ) from error
 
 
 _shared = cache(LocalEmbeddings)

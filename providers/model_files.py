@@ -11,7 +11,8 @@ import huggingface_hub as hub
 from filelock import FileLock
 
 from crewrt import console
-from crewrt.errors import LLMConfigurationError, LLMError
+from crewrt.errors import LLMConfigurationError
+from crewrt.providers.downloads import downloading
 from crewrt.providers.gguf_convert import check_convertible, convert
 
 _PREFERRED = ("*q4_k_m*", "*q8_0*", "*")
@@ -39,20 +40,12 @@ def gguf_file(model: str) -> Path:
 
 
 def _fetch(repository: str, wanted: str, folder: Path) -> Path:
-    console.write(f"Fetching {repository} from the Hugging Face hub. This happens once.\n", sys.stderr)
-    try:
+    with downloading(repository, otherwise="point to a file: local/<path to a .gguf file>"):
         names = sorted(name for name in hub.list_repo_files(repository) if name.endswith(".gguf"))
         if names or wanted:
             return Path(hub.hf_hub_download(repository, _choose(repository, names, wanted)))
         check_convertible(Path(hub.hf_hub_download(repository, "config.json")), repository)
         source = Path(hub.snapshot_download(repository, allow_patterns=_SOURCE_FILES))
-    except LLMError:
-        raise
-    except Exception as error:
-        raise LLMError(
-            f"Could not download {repository!r} from the Hugging Face hub: {console.shorten(error, 200)} "
-            "Check the name and the network, or point to a file: local/<path to a .gguf file>."
-        ) from error
     console.write("Converting it to GGUF.\n", sys.stderr)
     draft = folder / "draft.gguf"
     convert(source, draft)
