@@ -69,11 +69,11 @@ class Index:
         return self.write(change)
 
     def remove(self, scope: str, keys: Sequence[str]) -> Write[int]:
-        return self.write(lambda db: db.remove(scope, keys))
+        return self.write(lambda db: _scrubbed(db, db.remove(scope, keys)))
 
     def clear(self, prefix: str = "") -> Write[int]:
         """Empty each scope whose name starts with `prefix`."""
-        return self.write(lambda db: db.clear(prefix))
+        return self.write(lambda db: _scrubbed(db, db.clear(prefix)))
 
     async def digests(self, scope: str) -> dict[str, str]:
         return await self._read(lambda db: db.digests(scope))
@@ -165,6 +165,12 @@ def _storage_at(path: str | os.PathLike[str] | None) -> Storage:
         # Taken for a file, it would be shared with nobody, and have the password in its name.
         raise ConfigurationError("Give the address of PostgreSQL as a str that starts with postgresql://, not a Path.")
     return SqliteStorage(path)
+
+
+def _scrubbed(db: Tables, removed: int) -> int:
+    if removed:
+        db.scrub()
+    return removed
 
 
 def _hits(db: Tables, scope: int, scores: Mapping[int, float], limit: int) -> list[Hit]:

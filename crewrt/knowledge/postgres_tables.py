@@ -128,6 +128,9 @@ class PostgresTables:
         held = [number for (number,) in self.link.fetch(f"{query} ORDER BY id FOR UPDATE", prefix.encode())]
         return int(self.link.value(_CLEAR, held))
 
+    def scrub(self) -> None:
+        """That is up to the server's vacuum."""
+
     def matcher(self, scope: int, tags: Sequence[str]) -> PostgresMatcher:
         return PostgresMatcher(self.link, scope, tags)
 

@@ -47,7 +47,10 @@ class SqliteStorage:
         with self.lock:
             try:
                 with _transaction(self._connected(), write) as db:
-                    return work(SqliteTables(db))
+                    result = work(tables := SqliteTables(db))
+                if tables.needs_scrub and self.path:
+                    _scrub(db)
+                return result
             except sqlite3.Error as error:
                 raise CrewrtError(
                     f"The search index {self.path or 'in memory'} can't be used: {error}. Check that path= names a "
@@ -103,6 +106,16 @@ def _transaction(db: sqlite3.Connection, write: bool) -> Iterator[sqlite3.Connec
     db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
     with db:
         yield db
+
+
+def _scrub(db: sqlite3.Connection) -> None:
+    """FTS5 only marks words as deleted until it merges its segments, and the log holds the pages as they were."""
+    db.execute("INSERT INTO terms (terms) VALUES ('optimize')")
+    db.execute("PRAGMA busy_timeout = 1000")  # another program's long read must not stall all who write
+    try:
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    finally:
+        db.execute(f"PRAGMA busy_timeout = {int(_PATIENCE * 1000)}")
 
 
 def _create_private(path: Path) -> None:

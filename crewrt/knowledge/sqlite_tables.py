@@ -15,7 +15,7 @@ _VECTORS = "FROM vectors WHERE embedder = ? AND scope = ?"
 
 class SqliteTables:
     def __init__(self, db: Connection) -> None:
-        self.db = db
+        self.db, self.needs_scrub = db, False
 
     def scope_id(self, name: str) -> int | None:
         row = self.db.execute("SELECT id FROM scopes WHERE name = ?", (name,)).fetchone()
@@ -65,6 +65,9 @@ class SqliteTables:
         if db.execute(f"DELETE FROM entries WHERE {which}", arguments).rowcount:
             db.execute("UPDATE scopes SET removals = removals + 1 WHERE id = ?", arguments[:1])
         return db.execute(f"DELETE FROM documents WHERE {which}", arguments).rowcount
+
+    def scrub(self) -> None:
+        self.needs_scrub = True
 
     def matcher(self, scope: int, tags: Sequence[str]) -> "SqliteMatcher":
         return SqliteMatcher(self.db, scope, tags)

@@ -71,6 +71,9 @@ class Tables(Protocol):
     def clear(self, prefix: str) -> int:
         """Remove each scope whose name starts so."""
 
+    def scrub(self) -> None:
+        """Leave nothing of what was removed in the files, as far as the database allows."""
+
     def matcher(self, scope: int, tags: Sequence[str]) -> Matcher: ...
 
     def embedders(self, name: str) -> list[StoredEmbedder]:

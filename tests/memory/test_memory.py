@@ -45,6 +45,24 @@ async def test_remember_recall_and_forget(place):
         memory.forget()
 
 
+@pytest.mark.parametrize("others", [0, 300])
+@pytest.mark.parametrize("erase", [lambda ann, text: ann.forget(text), lambda ann, text: ann.reset()])
+def test_what_is_forgotten_leaves_the_files_while_they_are_open(tmp_path, erase, others):
+    def stored():
+        return b"".join(file.read_bytes() for file in tmp_path.glob("memory.db*"))
+
+    memory, text = Memory(tmp_path / "memory.db"), "The password is qzxjkvwq"
+    memory.scope("ann").remember(text)
+    for n in range(others + 1):
+        memory.scope("bob").remember(f"The number {n}")
+    assert b"zxjkvw" in stored()
+
+    erase(memory.scope("ann"), text)
+
+    assert b"zxjkvw" not in stored()
+    assert len(memory.scope("bob").recall_sync("number", 1000)) == others + 1
+
+
 def test_setting_up_without_a_loop_needs_no_await(place):
     memory = Memory(place)
     memory.remember("Crews can be sequential")
