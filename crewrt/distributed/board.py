@@ -10,6 +10,7 @@ from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
+from crewrt.errors import ConfigurationError
 from crewrt.postgres import Database
 from crewrt.runtime.answers import HumanRequest
 from crewrt.runtime.values import encode
@@ -23,6 +24,9 @@ from crewrt.usage import UsageMetrics
 
 EVENTS, STOPS = "crewrt_events", "crewrt_stops"
 """The channels on which a run's id is announced."""
+
+LARGEST = 32 * 2**20
+"""Bytes of a request or of answers. Each worker that takes the run reads them whole."""
 
 MIGRATIONS = [
     """
@@ -159,7 +163,7 @@ class Board:
 
     async def submit(self, run_id: str, order: Order, request: Mapping[str, Any], queue: str, most: int | None) -> str:
         """`done`, `exists`, or `full` if `most` runs are going."""
-        terms, asked = json.dumps(asdict(order)), encode(request, "What submit was given").decode()
+        terms, asked = json.dumps(asdict(order)), _as_text(request, "What submit was given")
         session = order.session and prefix_of(order.owner) + order.session
         return str((await self._fetch(_SUBMIT, run_id, terms, asked, _token(), most, queue, session))[0][0])
 
@@ -197,7 +201,7 @@ class Board:
 
     async def reopen(self, run_id: str, last_id: int, answers: Mapping[str, Any]) -> bool:
         """False if the run has changed since the event `last_id`."""
-        given = encode(answers, "The answers").decode() if answers else None
+        given = _as_text(answers, "The answers") if answers else None
         entries = _pack([Entry.of("run_resumed", run_id=run_id)])
         return bool((await self._fetch(_REOPEN, run_id, _token(), entries, given, last_id))[0][0])
 
@@ -243,6 +247,15 @@ def unpack_ending(row: Any) -> tuple[Ending, UsageMetrics]:
     saved = json.loads(row["ending"])
     requests = [HumanRequest(**request) for request in saved["requests"]]
     return Ending(row["status"], saved["output"], saved["error"], requests), UsageMetrics(**saved["usage"])
+
+
+def _as_text(value: Any, what: str) -> str:
+    if len(data := encode(value, what)) > LARGEST:
+        raise ConfigurationError(
+            f"{what} would take {len(data):,} bytes as JSON, over the limit of {LARGEST >> 20} MB. "
+            "Put large data where the workers can read it, and pass its name."
+        )
+    return data.decode()
 
 
 def _pack(entries: Sequence[Entry]) -> str:

@@ -12,6 +12,7 @@ from crewrt import Approve, HumanFeedbackPending, Result
 from crewrt.distributed import Fleet, RunFailedError
 from crewrt.errors import (
     AnswerError,
+    ConfigurationError,
     RunCancelledError,
     RunConflictError,
     RunExistsError,
@@ -124,6 +125,14 @@ async def test_a_run_that_cannot_work_fails_with_the_cause_and_can_be_resumed(fl
     Path("model is down").unlink()
     await run.resume()
     assert ((await run.result()).raw, calls().count("pay a")) == ("paid a", 1)
+
+
+async def test_a_request_past_the_limit_is_refused_and_leaves_nothing(fleet):
+    with pytest.raises(ConfigurationError, match="limit of 32 MB"):
+        await fleet.submit("desk", {"plan": "x" * 2**25}, run_id="large")
+
+    with pytest.raises(RunNotFoundError):
+        await fleet.run("large").status()
 
 
 async def test_turns_of_one_session_follow_each_other_over_all_workers(fleet, start_worker):
