@@ -13,10 +13,11 @@ from crewrt.documents.output import MapOutput, ReduceOutput, ReduceState
 from crewrt.documents.shapes import as_model
 from crewrt.documents.templates import Template, template_for
 from crewrt.documents.work import Fold, Map, PromptedTree, Tree, Work
-from crewrt.errors import ConfigurationError
+from crewrt.errors import ConfigurationError, ResumeMismatchError
 from crewrt.knowledge.loaders import Loader
 from crewrt.llm.model import LLM, as_llm
 from crewrt.runnable import Runnable, as_checkpoint
+from crewrt.runtime.journal import Journal
 
 T = TypeVar("T")
 Structure = type[BaseModel] | Mapping[str, Any] | None
@@ -142,6 +143,16 @@ class Job(Runnable[T]):
         if "inputs" in options:
             raise TypeError("Work on a document takes its prompts in mapping() or reducing(), not in kickoff.")
         return self.work(self)
+
+    def _options_to_resume(self, journal: Journal, options: dict[str, Any]) -> dict[str, Any]:
+        options = super()._options_to_resume(journal, options)
+        # The other kind has other paths, so no step would differ, and each chunk would be sent again.
+        if (begun := next(iter(journal.latest), self.work.kind).partition("/")[0]) != self.work.kind:
+            raise ResumeMismatchError(
+                f"Run {journal.header['run_id']!r} began as a {begun}, so it can't be resumed as a {self.work.kind}. "
+                "Repeat the call or the command that started it."
+            )
+        return options
 
     async def start_or_resume(self, resume: str | None, options: Any) -> T:
         if resume is None:

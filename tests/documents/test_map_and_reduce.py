@@ -280,3 +280,17 @@ async def test_an_accumulated_set_is_shown_in_an_order_that_any_process_repeats(
     await MapLLM(lines(1), llm=llm).reduce("List.", "Add.", callback=lambda *_: None, initial=holding(names))
 
     assert re.findall(r"n\d\d", llm.requests[0].messages[-1]["content"]) == names
+
+
+@pytest.mark.parametrize(("first", "other"), [("map", "reduce"), ("reduce", "map")])
+async def test_a_resume_as_the_other_kind_of_work_is_refused_and_sends_nothing(server, checkpoint, first, other):
+    server.script(echo, failure(400), echo)
+    mapper = MapLLM(StringLoader(text(2), "lines", 1), llm=server.llm(), checkpoint=checkpoint, max_concurrency=1)
+    with pytest.raises(LLMError):
+        await getattr(mapper, first)("Repeat.", run_id="r")
+
+    with pytest.raises(ResumeMismatchError, match=f"began as a {first}"):
+        await getattr(mapper, other)("Repeat.", resume="r")
+
+    assert len(server.requests) == 2
+    assert (await getattr(mapper, first)("Repeat.", resume="r")).run_id == "r"
