@@ -46,6 +46,13 @@ class AgentSimulator(Definition):
     def _check(self) -> Self:
         if "session" not in getattr(self.agent, "accepted_options", ()):
             raise ConfigurationError("A simulation needs an agent or a crew to talk to, as in AgentSimulator(agent).")
+        if self.agent.run_kind == "crew" and not self.agent.before_kickoff_callbacks:  # which may pass the line on
+            crew = self.agent
+            owners = filter(None, [*crew.tasks, *crew.agents, *(task.agent for task in crew.tasks), crew.manager_agent])
+            if not any("{message}" in text for owner in owners for _, text in owner.templates()):
+                raise ConfigurationError(
+                    "The crew would never hear the user, so its checks would prove nothing. Put {message} in a task."
+                )
         return self
 
     async def run(

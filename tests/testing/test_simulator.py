@@ -169,6 +169,11 @@ async def test_repeats_run_at_once_and_share_nothing():
     assert "3 of 4 passed" in case.find("failure").get("message")
 
 
+def test_a_crew_that_would_not_hear_the_user_is_refused():
+    with pytest.raises(ConfigurationError, match=r"Put \{message\} in a task"):
+        AgentSimulator(crew(Agent(role="Clerk", llm=ScriptedLLM(["No."])), "Help at {shop}"))
+
+
 def test_a_crew_is_simulated_from_sync_code():
     llm = ScriptedLLM(["Hello"])
     scenario = SimulationScenario(opening_query="Hi", says="hello", agents_reached="Clerk", inputs={"shop": "Bakery"})
