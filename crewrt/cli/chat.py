@@ -9,6 +9,7 @@ from click.core import ParameterSource
 import crewrt
 from crewrt import console
 from crewrt.cli import common
+from crewrt.cli.printing import describe_request
 from crewrt.errors import CrewrtError, HumanFeedbackPending
 
 
@@ -22,13 +23,18 @@ def chat(target: str, model: str | None, session_id: str | None, store: str | No
     """Talk to an agent or crew, a line a turn. Type /clear, /usage or /exit; Ctrl-C stops a reply."""
     import asyncio
 
-    from crewrt.cli.targets import load_target
+    from crewrt.cli.targets import load_target, placeholders_in
 
     partner = load_target(target, model=model)
     if "session" not in partner.accepted_options:
         raise click.UsageError(f"{target} is a {partner.run_kind}. Chat needs an agent or a crew.")
     if not session_id and click.get_current_context().get_parameter_source("store") is ParameterSource.COMMANDLINE:
         raise click.UsageError("--store needs a --session to keep there.")
+    if partner.run_kind == "crew" and input_name not in (wanted := placeholders_in(partner)):
+        fix = f"Add it to one, or use --input {min(wanted)}." if wanted else "Add it to one."
+        console.write(
+            f"Warning: no task has {{{input_name}}}, so the crew may not see what you type. {fix}\n", sys.stderr
+        )
     session = crewrt.Session(session_id, store=session_id and crewrt.CheckpointConfig(store))
     with asyncio.Runner() as runner:
         while (line := _next_line()) not in (None, "/exit", "/quit"):
@@ -45,8 +51,11 @@ def chat(target: str, model: str | None, session_id: str | None, store: str | No
                     runner.run(_reply(partner.stream(first, session=session, llm=model)))
             except KeyboardInterrupt:
                 console.write("\n[stopped]\n")
+            except HumanFeedbackPending as pending:
+                asked = "\n".join(map(describe_request, pending.requests))
+                console.write(f"\n{asked}\nThat turn is not finished. To answer, chat on a terminal.\n", sys.stderr)
             except CrewrtError as error:
-                if not sys.stdin.isatty() and not isinstance(error, HumanFeedbackPending):
+                if not sys.stdin.isatty():
                     raise
                 console.write(f"\n{error}\n", sys.stderr)
 

@@ -1,5 +1,6 @@
 """`crewrt digest`."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import click
 import crewrt
 from crewrt import console
 from crewrt.cli import common
-from crewrt.cli.printing import command_line
+from crewrt.cli.printing import command_line, print_answer
 from crewrt.errors import CheckpointError, ConfigurationError, CrewrtError
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ _COUNT = click.IntRange(min=1)
 
 
 @click.command()
-@click.argument("file", type=click.Path(exists=True, dir_okay=False))
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, allow_dash=True))
 @click.option(
     "--template",
     "-t",
@@ -43,7 +44,7 @@ _COUNT = click.IntRange(min=1)
 @click.option("--no-checkpoint", is_flag=True, help="Do not save the run.")
 @common.quiet
 def digest(**options: Any) -> None:
-    """Digest a text or PDF FILE of any length.
+    """Digest a text or PDF FILE of any length. With - as FILE, text is read from standard input.
 
     The digest goes to standard output, and all else to standard error.
     """
@@ -70,26 +71,33 @@ def digest(**options: Any) -> None:
             console.write(f"Error: {error}\n{_how_to_resume(run, options)}", sys.stderr)
             sys.exit(FAILED)
     if options["each"]:
-        console.write("\n".join(f"[{at}]\n{text.strip()}\n" for at, text in zip(output.locations, output, strict=True)))
+        print_answer("\n".join(f"[{at}]\n{text.strip()}\n" for at, text in zip(output.locations, output, strict=True)))
     else:
-        console.write(output.raw.strip() + "\n")
+        print_answer(output.raw.strip() + "\n")
     if not options["quiet"]:
         usage = output.token_usage
         console.write(f"{usage.successful_requests} model calls, {usage.total_tokens} tokens\n", sys.stderr)
 
 
-def _job(options: dict[str, Any]) -> Any:
-    from crewrt.documents import FileLoader, MapLLM
+def _loader(options: dict[str, Any]) -> Any:
+    from crewrt.documents import DocumentError, FileLoader, StringLoader
 
-    loader = FileLoader(
-        options["file"],
-        options["by"] or "tokens",
-        options["size"],
-        overlap=options["overlap"] or 0,
-        skip_picture_pages=options["skip_picture_pages"],
-    )
+    file, cut = options["file"], {"by": options["by"] or "tokens", "size": options["size"]}
+    cut["overlap"] = options["overlap"] or 0
+    if file != "-" and os.path.isfile(file):
+        return FileLoader(file, **cut, skip_picture_pages=options["skip_picture_pages"])
+    with click.open_file(file, "rb") as pipe:  # it can be read only once
+        try:
+            return StringLoader(pipe.read().decode(), **cut, name="The piped input")
+        except UnicodeDecodeError:
+            raise DocumentError("The piped input is not UTF-8 text. Give a PDF by its file's name.") from None
+
+
+def _job(options: dict[str, Any]) -> Any:
+    from crewrt.documents import MapLLM
+
     checkpoint = None if options["no_checkpoint"] else crewrt.CheckpointConfig(options["store"])
-    mapper = MapLLM(loader, llm=options["model"], checkpoint=checkpoint)
+    mapper = MapLLM(_loader(options), llm=options["model"], checkpoint=checkpoint)
     if options["concurrency"]:
         mapper.max_concurrency = options["concurrency"]
     mapper.model  # noqa: B018 - says that no model is set before a run is saved

@@ -11,10 +11,11 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from crewrt import console, state
-from crewrt.cli.printing import command_line, describe_request
+from crewrt.cli.printing import command_line, describe_request, print_answer
 from crewrt.cli.process import FAILED, INTERRUPTED, PAUSED, run_until_stopped
-from crewrt.cli.targets import agents_in, load_target
+from crewrt.cli.targets import agents_in, load_target, placeholders_in
 from crewrt.cli.view import View
+from crewrt.definition import did_you_mean
 from crewrt.errors import CheckpointError, ConfigurationError, CrewrtError, HumanFeedbackPending, MissingInputError
 from crewrt.runnable import Runnable
 from crewrt.runtime.stream import RunStream
@@ -63,7 +64,7 @@ class Execution:
             self._report("completed", "", output=output)
         elif output is not None:
             text = _as_text(output)
-            console.write(text if text.endswith("\n") else text + "\n", self.out)
+            print_answer(text if text.endswith("\n") else text + "\n", self.out)
         return 0
 
     def _prepared(self) -> Any:
@@ -73,6 +74,10 @@ class Execution:
             raise click.UsageError(f"--message is for agents. Give a {target.run_kind} its inputs with --input.")
         if self.message is None and target.first_option == "messages" and not self.resume:
             raise click.UsageError("The target is an agent, so it needs something to answer: --message 'Hello'.")
+        wanted = placeholders_in(target)
+        for name in self.inputs.keys() - wanted:  # a default would take its place unnoticed
+            if hint := did_you_mean(name, wanted - self.inputs.keys()):
+                console.write(f"Warning: no prompt has the input {name!r}.{hint}\n", sys.stderr)
         if not (target.checkpoint or self.no_checkpoint):
             target.checkpoint = state.CheckpointConfig(self.store)
         self.checkpoint = target.checkpoint
@@ -139,7 +144,7 @@ class Execution:
             console.write(for_people + "\n", sys.stderr)
         if self.as_json:
             outcome = {"status": status, "run_id": self.run_id} | {key: _as_data(each) for key, each in details.items()}
-            console.write(json.dumps(outcome) + "\n", self.out)
+            print_answer(json.dumps(outcome) + "\n", self.out)
 
 
 def _as_text(output: Any) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from crewrt.definition import did_you_mean
 from crewrt.errors import ConfigurationError
+from crewrt.knowledge.reading import KNOWLEDGE_FOLDERS
 
 _MAIN_FILES = ("crew.py", "src/*/crew.py", "src/*/main.py", "flow.py", "*/crew.py")
 
@@ -18,6 +19,7 @@ def import_target(target: str) -> tuple[Any, str, str]:
     """A module, or the crew of a folder of YAML files; what to call that in an error; and the name after the colon."""
     place, name = _split(target)
     _load_env(Path(place))
+    _offer_knowledge(Path(place))
     return *_open(place, name), name
 
 
@@ -40,6 +42,13 @@ def _load_env(path: Path) -> None:
     finally:
         os.chdir(here)
     load_env()
+
+
+def _offer_knowledge(path: Path) -> None:
+    """A project that is run from outside its folder still reads its own files."""
+    folder = (path if path.is_dir() else path.parent) / "knowledge"
+    if folder.is_dir() and folder not in KNOWLEDGE_FOLDERS:
+        KNOWLEDGE_FOLDERS.insert(0, folder)
 
 
 def _open(place: str, name: str) -> tuple[Any, str]:

@@ -2,8 +2,10 @@
 
 import json
 import shlex
+import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
@@ -15,6 +17,24 @@ if TYPE_CHECKING:
     from crewrt.runtime.answers import HumanRequest
 
 Row = Sequence[str | None]
+
+
+def print_answer(text: str, out: TextIO | None = None) -> None:
+    """What a command was run for. A file or a pipe gets it as UTF-8, and a failure to write it fails the command."""
+    out = out or sys.stdout
+    if not hasattr(out, "buffer") or out.isatty():
+        console.write(text, out)
+        return
+    try:
+        out.flush()
+        out.buffer.write(console.printable(text).encode(errors="replace"))
+        out.flush()
+    except BrokenPipeError:  # the reader has all that it wants, and click ends quietly
+        raise
+    except OSError as error:
+        with suppress(OSError):
+            out.close()  # or Python would try again at exit
+        raise click.ClickException(f"The answer could not be written: {error.strerror}.") from None
 
 
 def print_table(header: Row, rows: Sequence[Row]) -> None:

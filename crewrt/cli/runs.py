@@ -34,7 +34,7 @@ def on_store(command: Callable[..., Coroutine[Any, Any, None]]) -> Callable[...,
         import asyncio
 
         if "://" not in store and not Path(store).exists():
-            raise click.BadParameter(f"{store!r} does not exist.", param_hint="--store")
+            raise click.UsageError(f"{store!r} does not exist. Go to where the run was started, or give its --store.")
         is_json = Path(store).is_dir() and not Path(store, "runs.db").exists()
         provider = {"provider": crewrt.JsonProvider()} if is_json else {}
         asyncio.run(command(crewrt.CheckpointConfig(store, **provider), **options))
@@ -114,7 +114,8 @@ async def answer(store: "CheckpointConfig", run_id: str, request_id: str | None,
         request_id = waiting[0]
     await store.answer(run_id, {request_id: _as_answer(*chosen[0])})
     left = len(await store.requests(run_id))
-    console.write(f"Answered {request_id}; {left} still open. Continue the run with resume({run_id!r}).\n")
+    ways = f"`crewrt run TARGET --resume {run_id}`, or resume({run_id!r}) in Python"
+    console.write(f"Answered {request_id}; {left} still open. Continue the run with {ways}.\n")
 
 
 def _as_answer(option: str, value: Any) -> Any:

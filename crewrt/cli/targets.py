@@ -10,7 +10,7 @@ from typing import Any
 
 from crewrt.cli.importing import import_target
 from crewrt.definition import did_you_mean
-from crewrt.errors import ConfigurationError
+from crewrt.errors import ConfigurationError, MissingInputError
 from crewrt.runnable import Runnable
 
 
@@ -64,6 +64,16 @@ def agents_in(target: Runnable[Any]) -> list[Any]:
     agents = [target, *getattr(target, "agents", ()), *of_tasks, getattr(target, "manager_agent", None)]
     entries: list[Any] = [agent for agent in dict.fromkeys(agents) if agent is not None and agent.run_kind == "agent"]
     return list(dict.fromkeys(agent for entry in entries for agent in team_of(entry)))
+
+
+def placeholders_in(target: Any) -> set[str]:
+    """The inputs that a crew's prompts name."""
+    try:
+        if target.run_kind == "crew":
+            target.check_inputs({})
+    except MissingInputError as error:
+        return set(error.names)
+    return set()
 
 
 def _import(target: str, model: str | None) -> tuple[Any, str, str]:

@@ -14,10 +14,9 @@ from crewrt.errors import ConfigurationError
 from crewrt.knowledge.csv_records import csv_records
 from crewrt.knowledge.json_records import json_records
 from crewrt.knowledge.loaders import Chunk, FileLoader, StringLoader, hash_of, span
-from crewrt.knowledge.reading import DocumentError
+from crewrt.knowledge.reading import KNOWLEDGE_FOLDERS, DocumentError
 from crewrt.knowledge.records import packed
 
-KNOWLEDGE_FOLDER = "knowledge"
 Paths = Path | list[Path] | None
 
 
@@ -191,7 +190,7 @@ class CSVKnowledgeSource(BaseFileKnowledgeSource):
 
 def _find(path: Path) -> Path:
     path = path.expanduser()
-    places = [path] if path.is_absolute() else [KNOWLEDGE_FOLDER / path, path]
+    places = [path] if path.is_absolute() else [*(folder / path for folder in KNOWLEDGE_FOLDERS), path]
     for place in places:
         if place.is_file():
             return place.resolve()

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import pytest
 
-from crewrt.documents import TEMPLATES
-from tests.builders import python
+from crewrt.documents import TEMPLATES, DocumentError, FileLoader
+from tests.builders import python, spawn
 from tests.documents.pdfs import SCAN, write_pdf
 from tests.model_server import KEY, failure
 
@@ -91,3 +91,22 @@ async def test_the_printed_command_has_no_password(digest, server, database):
         False,
         True,
     )
+
+
+@pytest.mark.parametrize("file", ["-", *["/dev/stdin"] * (sys.platform == "linux")])
+async def test_piped_text_is_digested(digest, server, file):
+    server.script("Bees.")
+    process = await spawn("-m", "crewrt", "digest", file, "--model", "openai/test")
+
+    out, _ = await process.communicate("\ufeffBees fly.\r\n".encode())
+
+    assert (process.returncode, out) == (0, b"Bees.\n")
+    assert "Bees fly." in server.requests[0]["messages"][-1]["content"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a named pipe")
+def test_a_loader_refuses_a_pipe_in_place_of_waiting(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+
+    with pytest.raises(DocumentError, match="read only once"):
+        next(FileLoader(tmp_path / "pipe").chunks())

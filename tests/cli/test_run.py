@@ -269,3 +269,45 @@ async def test_only_its_owner_can_read_a_new_projects_keys():
     await crewrt("new", "bees")
 
     assert Path("bees/.env").stat().st_mode & 0o077 == 0
+
+
+async def test_a_project_reads_its_own_knowledge_from_any_folder(server):
+    sources = "knowledge_sources=[TextFileKnowledgeSource('bees.txt')]"
+    code = "from crewrt.knowledge import TextFileKnowledgeSource" + PROJECT.replace('"Clerk"', f'"Clerk", {sources}')
+    write({"shop/crew.py": code, "shop/knowledge/bees.txt": "Bees dance.", "knowledge/bees.txt": "Bees sting."})
+
+    assert (await crewrt("run", "shop", "-i", "topic=bees"))[0] == 0
+    assert "Bees dance." in server.requests[0]["messages"][-1]["content"]
+
+
+async def test_an_input_that_misses_the_prompts_is_pointed_out():
+    write({"app.py": APP + "crew.before_kickoff_callbacks = [lambda inputs: {'topic': 'bees', **inputs}]"})
+    chat = await spawn("-m", "crewrt", "chat", "app.py")
+
+    assert "Did you mean 'topic'?" in (await crewrt("run", "app.py", "-i", "topc=ants"))[2]
+    assert "Warning" not in (await crewrt(*START, "-i", "topics=for a callback"))[2]
+    assert b"use --input topic" in (await chat.communicate(b""))[1]
+
+
+async def test_a_redirected_answer_keeps_its_letters_whatever_the_locale(server):
+    server.script("Café 蜂")
+
+    assert (await crewrt(*START, "-q", PYTHONIOENCODING="cp1252"))[:2] == (0, "Café 蜂\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+async def test_an_answer_that_cannot_be_written_fails_the_command():
+    write({"app.py": "import os\nos.dup2(os.open('/dev/full', os.O_WRONLY), 1)" + APP})
+
+    code, _, err = await crewrt(*START, "-q", PYTHONUNBUFFERED="")
+
+    assert (code, err.splitlines()[-1]) == (1, "Error: The answer could not be written: No space left on device.")
+
+
+async def test_a_chat_without_a_terminal_shows_the_request_that_it_cannot_ask(server):
+    server.script(REFUND)
+    chat = await spawn("-m", "crewrt", "chat", "app.py:clerk")
+
+    _, err = await chat.communicate(b"Refund it\n")
+
+    assert b'refund {"cents": 500}\nThat turn is not finished' in err
