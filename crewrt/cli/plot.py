@@ -8,6 +8,7 @@ import click
 
 from crewrt import console
 from crewrt.cli import common
+from crewrt.cli.printing import print_answer
 
 
 @click.command()
@@ -33,7 +34,7 @@ def plot(target: str, output: str | None, mermaid: bool) -> None:
     text = to_mermaid(structure) if mermaid else to_html(structure)
     output = output or ("-" if mermaid else "flow.html")
     if output == "-":
-        console.write(text, sys.stdout)
+        print_answer(text)
         return
     try:
         Path(output).write_text(text, "utf-8")

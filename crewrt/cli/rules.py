@@ -9,7 +9,7 @@ import click
 
 from crewrt import console
 from crewrt.cli import common
-from crewrt.cli.printing import print_json, print_listing
+from crewrt.cli.printing import print_answer, print_json, print_listing
 
 if TYPE_CHECKING:
     from crewrt.rules import PullRequest, Rule, RulesWorkflow
@@ -203,7 +203,7 @@ async def show(workflow: "RulesWorkflow", path: str, status: Any, as_json: bool)
         return
     facts = {"status": f"{rule.status} on {rule.branch}", "slugs": ", ".join(rule.slugs), "tags": ", ".join(rule.tags)}
     lines = [f"{key}: {value}\n" for key, value in [*facts.items(), ("role", rule.role), *rule.extra.items()] if value]
-    console.write(f"{rule.title}\n{''.join(lines)}\n{rule.content.strip()}\n")
+    print_answer(f"{rule.title}\n{''.join(lines)}\n{rule.content.strip()}\n")
 
 
 @rules.command()
@@ -222,7 +222,7 @@ async def history(workflow: "RulesWorkflow", path: str, as_json: bool) -> None:
 @on_repository
 async def diff(workflow: "RulesWorkflow", target: str) -> None:
     """Print the changes of a request, of a draft's branch or at a path."""
-    console.write(await workflow.diff(target))
+    print_answer(await workflow.diff(target))
 
 
 @rules.command()

@@ -311,3 +311,11 @@ async def test_a_chat_without_a_terminal_shows_the_request_that_it_cannot_ask(se
     _, err = await chat.communicate(b"Refund it\n")
 
     assert b'refund {"cents": 500}\nThat turn is not finished' in err
+
+
+async def test_a_redirected_rule_keeps_its_letters_whatever_the_locale():
+    await crewrt("rules", "init", "handbook")
+    await crewrt("rules", "create", "a.md", "--content", "Café 蜂", "-C", "handbook")
+
+    for command in ("show", "diff"):
+        assert "Café 蜂" in (await crewrt("rules", command, "a.md", "-C", "handbook", PYTHONIOENCODING="ascii"))[1]
