@@ -10,9 +10,9 @@ from crewrt.errors import ConfigurationError, HumanFeedbackPending, ResumeMismat
 from crewrt.files import file_refs, gather_files
 from crewrt.runtime.blocking import block_on, refuse_to_block
 from crewrt.runtime.journal import Journal, Takeover
-from crewrt.runtime.keys import for_whom, origin_in
-from crewrt.runtime.run import Guest, Job, Run, new_run_id, outcome
-from crewrt.runtime.scope import Reader, current_scope
+from crewrt.runtime.keys import for_whom, key_apart, origin_at
+from crewrt.runtime.run import Guest, Job, Run, new_run_id, outcome, run_apart
+from crewrt.runtime.scope import Reader, current_scope, host_scope
 from crewrt.runtime.step import Step
 from crewrt.runtime.values import as_stored, describe_value, fingerprint_of
 
@@ -202,21 +202,23 @@ class Runnable(Generic[T]):
         if not isinstance(options.get("inputs", {}), Mapping):
             raise ConfigurationError("inputs must map placeholder names to values, as in inputs={'topic': 'bees'}.")
         gather_files(options)
-        stands_alone = self._stands_alone(options, run_id)
+        own_name = self._own_name(options, run_id)
 
         def start(reader: Reader | None) -> Job:
-            stored, host = {name: options[name] for name in _STORED if name in options}, current_scope()
+            stored, host = {name: options[name] for name in _STORED if name in options}, host_scope()
             digest = fingerprint_of(self.run_name, describe_value(stored)) if host or batch else ""
-            if host and not stands_alone:
+            if host and own_name is None:
                 guest = self._planned(options, reader)
-                guest.known_fingerprint, guest.for_whom = digest, for_whom(options, host)
+                guest.known_fingerprint, guest.for_whom = digest, for_whom(host, options, self._outline())
                 return Guest(host, guest)
             if config:
                 stored = self._store_request(stored)
             step = self._planned({**options, **(self._load_request(stored) if config else stored)}, reader)
-            origin = origin_in(host, fingerprint_of(digest, run_id)) if host else digest or None
+            key = key_apart(host, fingerprint_of(digest, own_name)) if host else ""
+            origin = origin_at(host, key) if host else digest or None
+            named = run_id or self._new_run_id(options, origin)
             header = {
-                "run_id": run_id or self._new_run_id(options, origin),
+                "run_id": named,
                 "kind": self.run_kind,
                 "name": self.run_name,
                 "request": {**stored, "needs": [name for name in _NEEDED_AGAIN if name in options]},
@@ -227,7 +229,7 @@ class Runnable(Generic[T]):
                     return Journal(header), step
                 return await config.begin(header, origin, rejoin=bool(host) or batch == "resume"), step
 
-            return Run(header["run_id"], self.run_name, opening)  # type: ignore[arg-type]
+            return run_apart(host, key, named, self.run_name, opening) if host else Run(named, self.run_name, opening)
 
         return start
 
@@ -256,9 +258,13 @@ class Runnable(Generic[T]):
 
         return start
 
-    def _stands_alone(self, options: Mapping[str, Any], run_id: str | None) -> bool:
-        """Whether it is a run of its own even if it starts inside another."""
-        return run_id is not None
+    def _outline(self) -> Any:
+        """What sets it apart from others of its name, such as one that was made for another user."""
+        return None
+
+    def _own_name(self, options: Mapping[str, Any], run_id: str | None) -> str | None:
+        """With one, it is a run of its own even if it starts inside another."""
+        return run_id
 
     def _new_run_id(self, options: Mapping[str, Any], origin: str | None) -> str:
         return new_run_id()

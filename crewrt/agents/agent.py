@@ -166,6 +166,9 @@ class Agent(Worker, Guarded, AgentRunnable[Streams]):
     def run_name(self) -> str:
         return self.name or self.role.strip()
 
+    def _outline(self) -> Any:
+        return [self.role, self.goal, self.backstory, self.instructions if isinstance(self.instructions, str) else ""]
+
     def _members(self) -> list[Worker]:
         found: list[Agent] = [self]
         for agent in found:

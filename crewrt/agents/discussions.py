@@ -26,10 +26,6 @@ class Discussion:
         self.session, self.id = session, id
 
     @property
-    def lasting_name(self) -> str | None:
-        return self.session.lasting_name and f"{self.session.id} {self.id}"
-
-    @property
     def name(self) -> str:
         return str(self._in(self.session._shared.data)["name"])
 

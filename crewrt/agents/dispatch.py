@@ -19,7 +19,7 @@ from crewrt.errors import FatalError, HookAborted, HumanFeedbackPending
 from crewrt.llm.messages import Message, ToolCall
 from crewrt.llm.window import clip
 from crewrt.runtime.effects import Effect
-from crewrt.runtime.review import reviewed
+from crewrt.runtime.review import held_by, reviewed
 from crewrt.runtime.step import describe
 from crewrt.runtime.values import fingerprint_of
 from crewrt.threads import call_user
@@ -53,6 +53,9 @@ class ToolUse(Effect[ToolOutcome]):
         return fingerprint_of(self.label, self.call.arguments)
 
     async def prepare(self) -> None:
+        if held := held_by(self):
+            self.arguments = held["arguments"]
+            return
         try:
             await self._admit(self.call.arguments)
         except Refused as refusal:
@@ -69,7 +72,8 @@ class ToolUse(Effect[ToolOutcome]):
     async def _use(self) -> ToolOutcome:
         tool, recorded = self.tool, self.run.journal.latest
         self._check_limit()
-        if (was_asked := self.path_of("approval") in recorded) or tool.requires_approval:
+        was_asked = self.path_of("approval") in recorded
+        if (was_asked or tool.requires_approval) and not held_by(self):
             from crewrt.agents.approval import seek_approval
 
             if answer := await seek_approval(self, self._keywords, was_asked=was_asked):
@@ -113,15 +117,28 @@ class ToolUse(Effect[ToolOutcome]):
             return ToolOutcome(as_text(describe(error)), is_error=True)
         outcome = outcome_of(result)
         if self._cache and not outcome.effects:
-            await self._keep(self._cache, result, outcome.text)
+            await self._keep(self._cache, result, outcome)
         return outcome
 
-    async def _keep(self, cache: InMemoryToolCache, result: Any, text: str) -> None:
+    async def _keep(self, cache: InMemoryToolCache, result: Any, outcome: ToolOutcome) -> None:
         if self.saw_context and cache is not self.run.tool_cache:
             return  # what a tool made of one user's context must not serve another
         wants_kept = self.tool.cache_function
         if not wants_kept or await call_user(wants_kept, dict(self.arguments), result):
-            cache.add(identity_of(self.tool), self.arguments, text)
+            cache.add(identity_of(self.tool), self.arguments, outcome.text)
+            outcome.cached_as = self.arguments if cache is self.run.tool_cache else None
+
+    def on_pause(self, began: float) -> None:
+        if self.held:
+            self.held["arguments"] = self.arguments
+        super().on_pause(began)
+
+    def load_result(self, fields: Mapping[str, Any]) -> ToolOutcome:
+        outcome = super().load_result(fields)
+        if outcome.cached_as is not None and self._tool:
+            cache = self.run.tool_cache = self.run.tool_cache or InMemoryToolCache()
+            cache.add(identity_of(self._tool), outcome.cached_as, outcome.text)
+        return outcome
 
     def shared_rounds(self) -> int:
         """The tool rounds of a coworker, which count against the agent that delegated."""

@@ -22,8 +22,7 @@ class Session:
         if history_window is not None and history_window < 1:
             raise ConfigurationError("history_window must be at least 1, or None for no limit.")
         self.id = os.urandom(16).hex() if id is None else checked_id(id, "A session's id")
-        self.lasting_name = id
-        """None if its id was made up, as it would be anew by code that a resume runs again."""
+        self._is_named = id is not None
         self.history_window, self.store = history_window, as_checkpoint(store)
         self._shared = SessionData(self.id, self.store)
         self._identity = self.id if self.store else os.urandom(8).hex()

@@ -71,7 +71,7 @@ async def turn_in(scope: Scope, given: Any) -> AsyncIterator[Turn]:
         key = scope.turn_key = session.id, discussion.id
         if not any(outer.turn_key == key for outer in scope.lineage() if outer is not scope):
             await stack.enter_async_context(session._shared.turn_at(discussion.id))  # a turn sees the one before it
-        is_made_anew = session.lasting_name is None and "/" in scope.path
+        is_made_anew = not session._is_named and "/" in scope.path  # by code that a resume runs again
         turn = Turn(scope, discussion, await recorded(scope, "session:read", read, None if is_made_anew else key))
         try:
             yield turn

@@ -179,6 +179,9 @@ class Crew(Worker, CrewRunnable[Streams]):
             performers += [*self.team, *(task.agent for task in self.tasks if task.agent)]
         return dict.fromkeys(performers)
 
+    def _outline(self) -> Any:
+        return [[task.description, task.agent and task.agent._outline()] for task in self.tasks]
+
     def _members(self) -> list[Worker]:
         agents = filter(None, [*self.agents, *(task.agent for task in self.tasks), self.manager_agent])
         return list(dict.fromkeys(member for agent in agents for member in (agent, *agent._members())))

@@ -1,53 +1,20 @@
-"""Copy a flow's state, find what a method changed in it, and apply such changes without touching the original."""
+"""Find what a method changed in a flow's state, and apply such changes."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
 from typing import Any, Literal
-from uuid import UUID
 
-from pydantic import BaseModel
-
-from crewrt.errors import ConfigurationError
 from crewrt.runtime.codec import pack, parts_of, unpack
+from crewrt.runtime.copies import ATOMS, clone, put_part, remove_part
 
 Path = tuple[Any, ...]
-Change = tuple[Literal["set", "delete", "create", "extend", "add", "remove"], Path, Any]
-"""`create` puts an empty container where there is none; `extend` is for lists, `add` and `remove` for sets."""
+Change = tuple[Literal["set", "delete", "create", "extend", "add", "remove", "count"], Path, Any]
+"""`create` puts an empty container where there is none; `extend` is for lists, `add` and `remove` for sets.
+
+`count` is a `set` of a number with the old value beside it, which only the records of steps inside a method hold.
+"""
 
 ABSENT: Any = object()
-TOO_DEEP = "A flow's state, input or result holds itself or is nested too deeply. Flatten it, or refer to parts by id."
-
-_ATOMS = frozenset({str, int, float, bool, type(None), bytes, Decimal, UUID, datetime, date, time, timedelta})
-
-
-def clone(value: Any) -> Any:
-    """Copy the containers. Any other object, such as a client, is shared."""
-    try:
-        return _clone(value)
-    except RecursionError:
-        raise ConfigurationError(TOO_DEEP) from None
-
-
-def _clone(value: Any) -> Any:
-    kind = type(value)
-    if kind in _ATOMS:
-        return value
-    if kind is list:
-        return value.copy() if _ATOMS.issuperset(map(type, value)) else [_clone(item) for item in value]
-    if kind is tuple:
-        return tuple(map(_clone, value))
-    if isinstance(value, set | deque | bytearray | list):
-        return copy(value)
-    if (parts := parts_of(value)) is None:
-        return value
-    duplicate = value.copy() if kind is dict else copy(value)
-    if not _ATOMS.issuperset(map(type, parts.values())):
-        for key, item in parts.items():
-            _put(duplicate, key, _clone(item))
-    return duplicate
 
 
 def differences(old: Any, new: Any, path: Path = ()) -> Iterator[Change]:
@@ -65,7 +32,7 @@ def differences(old: Any, new: Any, path: Path = ()) -> Iterator[Change]:
             yield "remove", path, old - new
         if new - old:
             yield "add", path, new - old
-    elif kind in _ATOMS or (parts := parts_of(new)) is None:
+    elif kind in ATOMS or (parts := parts_of(new)) is None:
         if not _equal(old, new):
             yield "set", path, clone(new)
     elif len(parts) < 64 or not _equal(old, new):  # a large one is compared in one go first
@@ -104,16 +71,20 @@ def applied(state: Any, changes: Sequence[Change]) -> Any:
         if id(value) not in owned:
             value = value.copy() if type(value) in (dict, list, set) else copy(value)
             owned[id(value)] = value
-            _put(holder, key, value)
+            put_part(holder, key, value)
         return value
 
     _apply(root, changes, own)
     return root[0]
 
 
-def apply_in_place(state: Any, changes: Sequence[Change]) -> None:
-    copies = [(action, path, clone(value)) for action, path, value in changes]
-    _apply([state], copies, lambda holder, key: value_at(holder, (key,)))
+def apply_in_place(state: Any, changes: Sequence[Change], *, refill: bool = False) -> None:
+    """With `refill`, a list that is set anew stays the same object, for those who hold it."""
+    for action, path, value in changes:
+        if refill and action == "set" and type(value) is list and type(old := value_at(state, path)) is list:
+            old[:] = clone(value)
+        else:
+            _apply([state], [(action, path, clone(value))], lambda holder, key: value_at(holder, (key,)))
 
 
 def _apply(root: list[Any], changes: Sequence[Change], own: Callable[[Any, Any], Any]) -> None:
@@ -123,9 +94,9 @@ def _apply(root: list[Any], changes: Sequence[Change], own: Callable[[Any, Any],
         for step in path:
             holder, key = own(holder, key), step
         if action == "set" or (action == "create" and value_at(holder, (key,)) is ABSENT):
-            _put(holder, key, value)
+            put_part(holder, key, value)
         elif action == "delete":
-            _remove(holder, key)
+            remove_part(holder, key)
         elif action != "create":
             getattr(own(holder, key), _METHODS[action])(value)
 
@@ -137,24 +108,6 @@ def value_at(value: Any, path: Path) -> Any:
     for key in path:
         value = value[key] if type(value) is list else (parts_of(value) or {}).get(key, ABSENT)
     return value
-
-
-def _put(holder: Any, key: Any, value: Any) -> None:
-    if isinstance(holder, dict | list):
-        holder[key] = value
-    elif isinstance(holder, BaseModel):
-        _storage(holder, key)[key] = value
-    else:
-        object.__setattr__(holder, key, value)
-
-
-def _remove(holder: Any, key: Any) -> None:
-    (_storage(holder, key) if isinstance(holder, BaseModel) else holder).pop(key, None)
-
-
-def _storage(model: BaseModel, key: str) -> dict[str, Any]:
-    extra = model.__pydantic_extra__
-    return model.__dict__ if extra is None or key in model.__dict__ or key in type(model).model_fields else extra
 
 
 def pack_changes(changes: Sequence[Change]) -> list[Any]:

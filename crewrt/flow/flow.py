@@ -14,7 +14,6 @@ from pydantic import BaseModel, create_model
 
 from crewrt.errors import AnswerError, ConfigurationError, HumanFeedbackPending, RunConflictError
 from crewrt.flow import saving
-from crewrt.flow.changes import clone
 from crewrt.flow.decorators import marks_of
 from crewrt.flow.graph import Graph
 from crewrt.flow.history import History
@@ -27,9 +26,10 @@ from crewrt.pricing import cost_of
 from crewrt.runnable import Answers, LiveOptions, Runnable, Starter, as_checkpoint
 from crewrt.runtime.blocking import block_on
 from crewrt.runtime.codec import build, pack, parts_of, unpack
+from crewrt.runtime.copies import clone
 from crewrt.runtime.journal import Takeover
 from crewrt.runtime.run import Guest, outcome
-from crewrt.runtime.scope import active_scope, current_scope
+from crewrt.runtime.scope import active_scope, host_scope
 from crewrt.threads import in_thread, running_loop
 from crewrt.usage import Charge, UsageMetrics, total_usage
 
@@ -109,7 +109,7 @@ class Flow(Runnable[Any], Generic[S]):
         self.persistence = as_checkpoint(persistence or self.persistence)
         self.checkpoint = as_checkpoint(self.persistence or self.checkpoint if checkpoint is None else checkpoint)
         initial = values.pop("initial_state", self.initial_state)
-        self._keywords = set(values)
+        self._keywords = values
         if values:
             check_keywords(self, values, (*_SETTINGS, "checkpoint", "persistence", "stream", "initial_state"))
         values = clone({**(parts_of(initial) or {}), **values})
@@ -192,7 +192,7 @@ class Flow(Runnable[Any], Generic[S]):
         step = self._inside("ask")
 
         async def asking() -> Any:
-            answer = await outcome(Guest(current_scope() or step, Input(self, message, metadata or {}, timeout)))
+            answer = await outcome(Guest(host_scope() or step, Input(self, message, metadata or {}, timeout)))
             response = read_input(answer["answer"])
             entry = {"message": message, "response": response.text, "method_name": step.label, "metadata": metadata}
             step.inputs.append({**entry, "response_metadata": response.metadata, "timestamp": datetime.now(UTC)})
@@ -288,12 +288,16 @@ class Flow(Runnable[Any], Generic[S]):
             return self.flow_id
         return new_run_for(self.flow_id if given is None else given, origin)
 
-    def _stands_alone(self, options: Mapping[str, Any], run_id: str | None) -> bool:
-        """One that goes on from an id's state does, or what it makes of that would not be kept."""
+    def _outline(self) -> Any:
+        own = {name: value for name, value in vars(self).items() if isinstance(value, str | int) and name[0] != "_"}
+        return {**own, **self._keywords}
+
+    def _own_name(self, options: Mapping[str, Any], run_id: str | None) -> str | None:
+        """One that goes on from an id's state has one, or what it makes of that would not be kept."""
         flow_id = self._persisted_id(options.get("inputs", {}))
         if flow_id is not None and run_id is not None and flow_id_of(run_id) != flow_id:
             raise ConfigurationError(f"Under @persist, a run is named '{flow_id}@...'. Leave run_id out.")
-        return flow_id is not None or run_id is not None
+        return run_id or flow_id
 
     def _persisted_id(self, inputs: Mapping[str, Any]) -> str | None:
         """The id whose last state a new run starts from."""

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from crewrt import events
-from crewrt.flow.changes import Change, clone, pack_changes, unpack_changes, value_at
+from crewrt.flow.changes import Change, pack_changes, unpack_changes, value_at
 from crewrt.flow.decorators import label_of
 from crewrt.flow.inner_writes import InnerWrites
 from crewrt.flow.scheduler import Firing
 from crewrt.runtime.codec import pack, parts_of, unpack
+from crewrt.runtime.copies import clone
 from crewrt.runtime.journal import Record
 from crewrt.runtime.scope import Scope
 from crewrt.runtime.step import Step
@@ -105,8 +106,7 @@ class MethodRun(Step[Completion]):
 
     def state_for(self, scope: Scope) -> Any:
         """The view, for the method's own code or for a step inside it."""
-        self.ledger().hand_to(scope)
-        return self.view
+        return self.ledger().view_for(scope)
 
     def ledger(self) -> InnerWrites:
         self.state()
@@ -115,6 +115,8 @@ class MethodRun(Step[Completion]):
         return self.inner_writes
 
     def settle(self, result: Completion) -> None:
+        if self.inner_writes is not None:
+            self.inner_writes.finish()
         if self.view is not None:
             result.changes = self.kickoff.state.resolve(self.firing.base, self.view, self.label)
             if (output := clone(result.output)) is not result.output:  # so that a resume sees what a live run does

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from crewrt.runtime.run import Run
 
 TURNS_KEPT = 3
-"""How many of an id's latest runs are noted. One may die before it has saved a state."""
+"""How many of an id's latest runs are noted, in case the last is deleted."""
 LONGEST_POLL = 0.1
 
 
@@ -65,9 +65,9 @@ async def take_turn(flow: "Flow[Any]", run: "Run") -> str | None:
     async with lock_for((id(store), key)):  # those of this process go in order, and only the first of them polls
         while True:
             version, turns = await store.read_document(key)
-            others = [run_id for run_id in turns or () if run_id != run.run_id]
             # A first run whose id was made for it is named just that, and has noted no turn.
-            await _until_ended(store, others[0] if others else flow_id)
+            others = await _with_state(store, turns or [flow_id], besides=run.run_id)
+            others = others if turns else []  # that name may be another flow's, which the listing will tell
             if await store.write_document(DocumentWrite(key, version, [run.run_id, *others][:TURNS_KEPT])):
                 break
     try:
@@ -84,11 +84,15 @@ async def keep_turn(flow: "Flow[Any]", run_id: str) -> None:
         if not turns:
             return
         if turns[0] != run_id:
+            turns = await _with_state(store, turns, besides=None)
+        if turns and turns[0] != run_id:
             raise RunConflictError(
                 f"Run {run_id!r} can't be resumed: {turns[0]!r} has since gone on from its state, so what it wrote "
                 "would be lost. Kick off again with that id; or, to finish it apart from the id, resume a fork of it."
             )
-        if await store.write_document(DocumentWrite(key, version, turns)):  # one that is about to start now waits
+        if await store.write_document(
+            DocumentWrite(key, version, turns or [run_id])
+        ):  # one that is about to start now waits
             return
 
 
@@ -114,6 +118,15 @@ def _refuse_to_wait_for_caller(run: "Run", flow_id: str) -> None:
             f"{run.name} was kicked off with the id {flow_id!r} from inside a run on that id, so each would wait for "
             "the other. Give it another id, or kick it off after this run."
         )
+
+
+async def _with_state(store: Store, turns: list[str], *, besides: str | None) -> list[str]:
+    """Once the last turn has ended. It does not count if it got no state, as when its inputs were refused."""
+    last, *earlier = turns
+    if last == besides:
+        return earlier
+    await _until_ended(store, last)
+    return turns if await _has_state(store, last) else earlier
 
 
 async def _until_ended(store: Store, run_id: str) -> None:

@@ -3,12 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 from crewrt.errors import ResumeMismatchError
-from crewrt.flow.changes import applied, clone
+from crewrt.flow.changes import applied
 from crewrt.flow.history import History
 from crewrt.flow.inputs import validated
 from crewrt.flow.method import Completion
 from crewrt.flow.persistence import flow_id_of, latest_run, take_turn
 from crewrt.runtime.codec import build, pack, parts_of, unpack
+from crewrt.runtime.copies import clone
 from crewrt.runtime.journal import Journal, Record
 from crewrt.runtime.step import Step
 

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel
 
 from crewrt.errors import ConfigurationError, StateConflictError
-from crewrt.flow.changes import ABSENT, TOO_DEEP, Change, Path, applied, clone, differences, name_of, value_at
+from crewrt.flow.changes import ABSENT, Change, Path, applied, differences, name_of, value_at
+from crewrt.runtime.copies import TOO_DEEP, clone
 
 
 class FlowState(BaseModel):

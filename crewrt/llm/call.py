@@ -13,7 +13,7 @@ from crewrt.llm.messages import Conversation, Listener, Message, Reply, Request,
 from crewrt.llm.rates import Quota
 from crewrt.llm.retries import delay_after, is_the_models_fault
 from crewrt.llm.window import CHARACTERS_A_TOKEN, fit, size_of
-from crewrt.runtime.review import reviewed
+from crewrt.runtime.review import held_by, reviewed
 from crewrt.runtime.scope import Scope, TextKind
 from crewrt.runtime.step import Step, describe
 from crewrt.runtime.values import fingerprint_of
@@ -88,7 +88,7 @@ class ModelCall(Step[Reply]):
         self.messages = list(self.conversation.messages)
         role = self.cast.names.get("agent_role")
         self._after = hooks.after_llm_call.hooks_for(self.cast.agent, role)
-        if before := hooks.before_llm_call.hooks_for(self.cast.agent, role):
+        if (before := hooks.before_llm_call.hooks_for(self.cast.agent, role)) and not held_by(self):
             self.messages = (await self._consult(hooks.before_llm_call, before, None)).messages
 
     async def execute(self) -> Reply:

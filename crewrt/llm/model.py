@@ -19,7 +19,7 @@ from crewrt.llm.rates import Quota, RateLimiter
 from crewrt.llm.schemas import schema_of
 from crewrt.runtime.blocking import block_on
 from crewrt.runtime.run import outcome, start
-from crewrt.runtime.scope import current_scope
+from crewrt.runtime.scope import host_scope
 
 if TYPE_CHECKING:
     from crewrt.typed import LLMKeywords
@@ -167,7 +167,7 @@ class LLM(Definition):
         call = ModelCall(self, Conversation(as_messages(messages)), [_as_schema(tool) for tool in tools or ()])
         call.tool_choice, call.parallel_tool_calls, call.streamed = tool_choice, parallel_tool_calls, stream
         call.output = schema_of(response_format) if response_format else None
-        if host := current_scope():
+        if host := host_scope():
             call.known_fingerprint = call.fingerprint()
         return await outcome(start(call, host, self.model))  # type: ignore[no-any-return]
 

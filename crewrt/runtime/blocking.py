@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from crewrt.errors import ConfigurationError, RunCancelledError
 from crewrt.events.bus import event_bus
-from crewrt.runtime.scope import active_scope
+from crewrt.runtime.scope import Scope, active_scope
 from crewrt.threads import running_loop
 
 T = TypeVar("T")
@@ -18,7 +18,8 @@ def block_on(work: Callable[[], Awaitable[T]], instead: str) -> T:
     refuse_to_block(instead)
     scope = active_scope.get()
 
-    async def joined() -> T:
+    async def joined(host: Scope) -> T:
+        host.own_task = asyncio.current_task()  # it stands for the thread
         return await work()
 
     async def alone(results: list[T]) -> None:
@@ -34,7 +35,7 @@ def block_on(work: Callable[[], Awaitable[T]], instead: str) -> T:
     try:
         if not scope.is_open:  # an abandoned thread starts nothing new
             raise CancelledError
-        return asyncio.run_coroutine_threadsafe(joined(), scope.run.loop).result()
+        return asyncio.run_coroutine_threadsafe(joined(scope), scope.run.loop).result()
     except CancelledError:
         raise RunCancelledError(f"The step of run {scope.run.run_id!r} that this thread worked for is over.") from None
 

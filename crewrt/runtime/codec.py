@@ -4,6 +4,7 @@ import base64
 import collections
 import pathlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -103,11 +104,27 @@ def _pack(value: Any) -> Any:
         return {"$": "deque", "maxlen": value.maxlen, "value": _pack_items(value)}
     if isinstance(value, Enum):
         return {"$": "enum", "class": remember_class(kind), "value": _pack(value.value)}
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return {"$": "namedtuple", "class": remember_class(kind), "value": _pack_items(value)}
     if isinstance(value, dict) or (parts := parts_of(value)) is None:
         raise _Unstorable(value)
     if blanks := getattr(kind, "stored_as", None):
         parts = {name: blanks.get(name, item) for name, item in parts.items()}
-    return {"$": "object", "class": remember_class(kind), "value": _pack_parts(parts)}
+    try:
+        return {"$": "object", "class": remember_class(kind), "value": _pack_parts(parts)}
+    except _Unstorable:
+        if isinstance(value, BaseModel) and (text := _as_json_if_whole(value)):
+            return {"$": "model", "class": remember_class(kind), "value": text}
+        raise
+
+
+def _as_json_if_whole(model: BaseModel) -> str | None:
+    """For fields that only pydantic knows, such as URLs. A secret does not come back whole."""
+    with suppress(ValueError, TypeError):
+        text = model.model_dump_json(by_alias=True)
+        if type(model).model_validate_json(text).__dict__ == model.__dict__:
+            return text
+    return None
 
 
 def _pack_items(items: Any) -> list[Any]:
@@ -156,6 +173,10 @@ def _unpack(data: Any) -> Any:
     value = _unpack(data["value"])
     if tag == "enum":
         return _find_class(data["class"])(value)
+    if tag == "model":
+        return _find_class(data["class"]).model_validate_json(value)
+    if tag == "namedtuple":
+        return _find_class(data["class"])._make(value)
     if tag == "defaultdict":
         return collections.defaultdict(_FACTORIES[data["of"]], value)
     if tag == "deque":
@@ -212,5 +233,11 @@ def _loaded_classes() -> Iterator[type]:
             if id(cls) not in seen:
                 seen.add(id(cls))
                 todo.append(cls)
-                if issubclass(cls, Enum) or BaseModel in cls.__mro__ or hasattr(cls, "__dataclass_fields__"):
+                is_record = issubclass(cls, tuple) and hasattr(cls, "_fields")
+                if (
+                    is_record
+                    or issubclass(cls, Enum)
+                    or BaseModel in cls.__mro__
+                    or hasattr(cls, "__dataclass_fields__")
+                ):
                     yield cls

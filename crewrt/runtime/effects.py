@@ -3,11 +3,10 @@
 import asyncio
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
-from copy import deepcopy
 from typing import Any, TypeVar, overload
 
 from crewrt.runtime.run import outcome, start
-from crewrt.runtime.scope import current_scope
+from crewrt.runtime.scope import host_scope
 from crewrt.runtime.step import Step
 from crewrt.runtime.values import as_stored, describe_value, fingerprint_of
 from crewrt.threads import call_user
@@ -101,5 +100,7 @@ async def step(name: str, function: Callable[..., Awaitable[T]], /, *args: Any, 
 async def step(name: str, function: Callable[..., T], /, *args: Any, idempotent: bool = False) -> T: ...
 async def step(name: str, function: Callable[..., Any], /, *args: Any, idempotent: bool = False) -> Any:
     """Call `function(*args)` as a step of the current run, so that a resume returns its result without calling it."""
-    result = await outcome(start(UserStep(name, function, args, idempotent), current_scope(), name))
-    return deepcopy(result) if isinstance(result, list | dict | set) else result  # the journal keeps the original
+    from crewrt.runtime.copies import clone
+
+    result = await outcome(start(UserStep(name, function, args, idempotent), host_scope(), name))
+    return clone(result)  # the journal keeps the original

@@ -29,6 +29,7 @@ class Record(TypedDict):
     output: NotRequired[Any]
     held: NotRequired[Any]
     for_whom: NotRequired[str]
+    failed: NotRequired[bool]
     error: NotRequired[Any]
     writes: NotRequired[Any]
 
@@ -174,7 +175,7 @@ class Journal:
 
 
 def _has_outcome(record: Record) -> bool:
-    return record["op"] == "done" or "error" in record
+    return record["op"] == "done" or "failed" in record
 
 
 def is_within(path: str, top: str) -> bool:

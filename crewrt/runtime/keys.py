@@ -1,5 +1,6 @@
 """Number the steps that user code starts, so that on resume each finds its own record, even if it comes out of turn."""
 
+import asyncio
 import os
 from collections.abc import Mapping
 from itertools import count, islice
@@ -37,13 +38,14 @@ def _stand_in(
     if for_whom in recorded:
         key, is_unclear = None, mark in taken  # its own record has gone to one that came earlier
     else:
-        key = next(filter(None, (_first_free(keys, taken) for keys in recorded.values())), None)
-        is_unclear = key is not None and len(recorded) > 1
+        free = filter(None, (_first_free(keys, taken) for keys in recorded.values()))
+        key = min(free, key=lambda key: (len(key), key), default=None)
+        is_unclear = key is not None and len(recorded) > 1 and host.own_task is not asyncio.current_task()
     if is_unclear:
         raise ResumeMismatchError(
-            f"Run {host.run.run_id!r} can't be resumed: kickoffs in {host.path!r} differ only in their context, "
-            "session, memory_scope or llm, and not as they did before, so one could get another's result. Keep what "
-            "changes, such as a token, in the outer run's context; or tell them apart with metadata=.",
+            f"Run {host.run.run_id!r} can't be resumed: kickoffs in {host.path!r} have one input, and their "
+            "prompts, context or session are not as before, so one could get another's result. Keep what changes, "
+            "such as a token, in the outer run's context; or tell them apart with metadata=.",
             path=host.path,
         )
     if key is not None:
@@ -62,18 +64,26 @@ def _new_key(host: Scope, taken: dict[str, int], name: str, fingerprint: str | N
     return f"{name}:{number}"
 
 
-def origin_in(host: Scope, fingerprint: str) -> str:
-    """Names the starting of a run of its own. It is the same when the host's code runs again on resume."""
+def key_apart(host: Scope, fingerprint: str) -> str:
+    """For a run of its own that user code starts."""
+    taken, name = host.child_keys or {}, f"own.{fingerprint}"
+    host.child_keys, taken[name] = taken, taken.get(name, -1) + 1
+    return f"{name}:{taken[name]}"
+
+
+def origin_at(host: Scope, key: str) -> str:
+    """Names the starting of that run. It is the same when the host's code runs again on resume."""
     nonce = host.run.journal.header.setdefault("nonce", os.urandom(8).hex())  # run ids may be used again
-    return fingerprint_of(nonce, host.call_id, next_key(host, f"own.{fingerprint}", None))
+    return fingerprint_of(nonce, host.call_id, key)
 
 
-def for_whom(options: Mapping[str, Any], host: Scope) -> str | None:
-    """A digest of a kickoff's options that are never stored, and that may yet decide whose work it is."""
-    llm, context = options.get("llm"), options.get("context")
+def for_whom(host: Scope, options: Mapping[str, Any], definition: Any) -> str:
+    """A digest of what is not a kickoff's input, but may yet decide whose work it is."""
+    llm, context, session = options.get("llm"), options.get("context"), options.get("session")
     parts = [
+        definition,
         options.get("memory_scope"),
-        getattr(options.get("session"), "lasting_name", None),
+        [getattr(each, "id", None) for each in (session, getattr(session, "session", None))],
         llm if isinstance(llm, str) else getattr(llm, "model", None),
     ]
     if context is not None and context is not host.cast.options.get("context"):
@@ -82,7 +92,7 @@ def for_whom(options: Mapping[str, Any], host: Scope) -> str | None:
         if id(context) not in seen:
             seen[id(context)] = context, fingerprint_of(_outline_of(context, depth=3))
         parts.append(seen[id(context)][1])
-    return fingerprint_of(host.path, _outline_of(parts, depth=2)) if any(part is not None for part in parts) else None
+    return fingerprint_of(host.path, _outline_of(parts, depth=4))
 
 
 def _outline_of(value: Any, depth: int) -> Any:

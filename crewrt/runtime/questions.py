@@ -13,7 +13,7 @@ from crewrt.resources import loop_resources
 from crewrt.runtime.answers import Deny, HumanRequest, RequestKind, Rerun, Result, settle
 from crewrt.runtime.journal import Record
 from crewrt.runtime.run import Guest, outcome
-from crewrt.runtime.scope import Scope, current_scope, in_service
+from crewrt.runtime.scope import Scope, host_scope, in_service
 from crewrt.runtime.step import Pause, Step, describe
 from crewrt.runtime.values import as_stored, fingerprint_of
 from crewrt.threads import call_user, in_thread
@@ -101,7 +101,7 @@ def _nearest(scope: Scope, name: str) -> Callable[..., Any] | None:
 
 async def ask(message: str, *, metadata: dict[str, Any] | None = None) -> Any:
     """Ask a person from inside a tool. If the run pauses for the answer, the tool's code up to here runs again."""
-    scope = current_scope()
+    scope = host_scope()
     if scope is None:
         raise ConfigurationError("A person can only be asked from inside a run, for example in a tool.")
     tool_name = scope.label if isinstance(scope, Step) and scope.kind == "tool" else None

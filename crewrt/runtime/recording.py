@@ -1,13 +1,14 @@
 """The half of a step that writes to the journal, and reads an earlier attempt back from it."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from crewrt.errors import ResumeMismatchError
 from crewrt.runtime.journal import Record
 from crewrt.runtime.scope import Scope
-from crewrt.usage import Charge, UsageMetrics
+from crewrt.usage import UsageMetrics
 
 T = TypeVar("T")
 
@@ -21,6 +22,8 @@ class Ledger(Protocol):
 
 class Recording(Scope, Generic[T]):
     kind: ClassVar[str]
+    replayable: ClassVar[bool] = False
+    """Its result is recorded and returned on resume. Other steps run again, and their children replay."""
     label = ""
     known_fingerprint: str | None = None
     """Set on steps that user code starts. It is checked even without a checkpoint, as they may come in any order."""
@@ -47,17 +50,8 @@ class Recording(Scope, Generic[T]):
             record["for_whom"] = self.for_whom
         self.run.journal.add(record)
 
-    def record_failure(self, error: Exception) -> None:
-        from crewrt.runtime.failures import dump_error
-
-        saved = error if self.run.journal.claim is None else dump_error(error)
-        self.record("pause", error=saved, **self._dump_effects(self.charges))
-
-    def dump_result(self, result: T, charges: Sequence[Charge]) -> dict[str, Any]:
-        """The fields of a record from which `load_result` gets them back."""
-        fields = self._dump_effects(charges) if charges or self.ledgers else {}
-        fields["value"] = result if self.run.journal.claim is None else self.encode(result)
-        return fields
+    def dump_value(self, result: T) -> Any:
+        return result if self.run.journal.claim is None else self.encode(result)
 
     def load_result(self, fields: Mapping[str, Any]) -> T:
         self._load_effects(fields)
@@ -67,10 +61,14 @@ class Recording(Scope, Generic[T]):
     def ledger(self) -> Ledger:
         raise ResumeMismatchError(f"Step {self.path!r} was a flow's method when this run was saved.", path=self.path)
 
-    def _dump_effects(self, charges: Sequence[Charge]) -> dict[str, Any]:
-        fields: dict[str, Any] = {"usage": charges} if charges else {}
-        if charges and self.run.journal.claim is not None:
-            fields["usage"] = [(model, counts.model_dump(exclude_defaults=True)) for model, counts in charges]
+    def dump_effects(self) -> dict[str, Any]:
+        """The fields of a record, besides `value`, from which `load_result` gets back what the step has done."""
+        fields: dict[str, Any] = {}
+        if charges := self.charges:
+            is_stored = self.run.journal.claim is not None
+            fields["usage"] = (
+                [(m, u.model_dump(exclude_defaults=True)) for m, u in charges] if is_stored else charges[:]
+            )
         if self.ledgers:
             written = {path: ledger.entries_of(self) for path, ledger in self.ledgers.items()}
             fields["writes"] = {path: entries for path, entries in written.items() if entries}
@@ -103,10 +101,37 @@ class Recording(Scope, Generic[T]):
             path=self.path,
         )
 
-    def _fail_again(self, record: Record) -> None:
+    def fail_again(self, record: Mapping[str, Any]) -> None:
         from crewrt.runtime.failures import load_error
 
         if (error := load_error(record["error"])) is not None:
             self.is_open = False
             self._load_effects(record)
             raise error
+
+
+@dataclass(eq=False, repr=False)
+class Failure:
+    guest: Recording[Any]
+    error: Exception
+    culprit: Recording[Any] | None
+    """The step that is to raise it again. If there is none, replaying the guest leads to it."""
+
+    def record(self) -> None:
+        from crewrt.runtime.failures import dump_error
+
+        journal = self.guest.run.journal
+        saved = self.error if journal.claim is None else dump_error(self.error)
+        earlier: Mapping[str, Any] = journal.latest.get(self.culprit.path, {}) if self.culprit else {}
+        if saved is None or earlier.get("value") or "held" in earlier:  # a tool's unknown or held outcome must stand
+            self.culprit = None
+        if self.culprit:
+            self.culprit.record("pause", error=saved, failed=True, **self.culprit.dump_effects())
+        if self.culprit is not self.guest and not self.guest.replayable:
+            self.guest.record("pause", failed=True)
+
+    def forget(self) -> None:
+        if self.culprit:
+            self.culprit.record("pause")
+        if self.culprit is not self.guest and not self.guest.replayable:
+            self.guest.record("pause")

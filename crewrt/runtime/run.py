@@ -20,6 +20,7 @@ from crewrt.events.bus import Audience, event_bus
 from crewrt.logs import standard_logger
 from crewrt.runtime.journal import Journal, Status
 from crewrt.runtime.keys import next_key
+from crewrt.runtime.recording import Failure, Recording
 from crewrt.runtime.scope import Scope, active_scope, current_scope
 from crewrt.runtime.step import Pause, Step
 from crewrt.threads import running_loop
@@ -142,11 +143,8 @@ class Guest:
             self.task = asyncio.create_task(_on_loop_of(host, step))
             return
         key = next_key(host, f"inner.{step.kind}", step.known_fingerprint, step.for_whom)
-        if host.failed_guests:  # its code has gone on
-            for guest, error in host.failed_guests:
-                guest.record_failure(error)
-            host.handled_guests = [*host.handled_guests, *(guest for guest, _ in host.failed_guests)]
-            host.failed_guests = ()
+        if host.failed_guests:
+            host.go_on_from_failures()
         self.task = asyncio.create_task(self._perform(host, step, key), name=f"crewrt step {host.path_of(key)}")
         self._siblings = host.guests = host.guests or set()
         self._siblings.add(self.task)
@@ -159,8 +157,8 @@ class Guest:
             host.guest_paused = True
             raise
         except Exception as error:
-            if step.kind != "question" and not isinstance(error, CheckpointError | HumanFeedbackPending):
-                host.failed_guests = [*host.failed_guests, (step, error)]
+            if step.kind != "question":
+                _note_failure(host, Failure(step, error, step.culprit_for(error)))
             raise
 
     def cancel(self) -> None:
@@ -170,6 +168,38 @@ class Guest:
         """The caller may be in a task group, which would cancel them as soon as it heard of a pause."""
         while self._siblings:
             await asyncio.wait(self._siblings)
+
+
+def run_apart(host: Scope, key: str, run_id: str, name: str, opening: Opening[Any]) -> Run:
+    """A run of its own that user code starts inside a step. Of that, only a failure is kept in the step's journal."""
+    host.go_on_from_failures()
+    trace: Recording[Any] = _Trace(host, key, name)
+
+    async def open_unless_failed() -> tuple[Journal, Step[Any]]:
+        if (earlier := host.run.journal.latest.get(trace.path)) and "error" in earlier:
+            trace.fail_again(earlier)
+        return await opening()
+
+    def note_outcome(task: "asyncio.Task[Any]") -> None:
+        if host.is_open and not task.cancelled() and isinstance(error := task.exception(), Exception):
+            _note_failure(host, Failure(trace, error, trace))
+
+    run = Run(run_id, name, open_unless_failed)
+    run.task.add_done_callback(note_outcome)
+    return run
+
+
+class _Trace(Recording[None]):
+    kind = "step"
+    replayable = True
+
+    def __init__(self, host: Scope, key: str, label: str) -> None:
+        self.run, self.parent, self.path, self.label, self.charges = host.run, host, host.path_of(key), label, []
+
+
+def _note_failure(host: Scope, failure: Failure) -> None:
+    if not isinstance(failure.error, CheckpointError | HumanFeedbackPending):
+        host.failed_guests = [*host.failed_guests, failure]
 
 
 def _depth_below(host: Scope) -> int:

@@ -8,14 +8,15 @@ from time import time
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 from crewrt import events
+from crewrt.errors import RunCancelledError
 from crewrt.events.building import template_of
 from crewrt.threads import running_loop
 from crewrt.usage import Charge
 
 if TYPE_CHECKING:
     from crewrt.events.registry import Receivers
+    from crewrt.runtime.recording import Failure
     from crewrt.runtime.run import Run
-    from crewrt.runtime.step import Step
 
 TextKind = Literal["text", "reasoning"]
 
@@ -90,10 +91,13 @@ class Scope:
     guests: "set[asyncio.Task[Any]] | None" = None
     """Kickoffs and steps that user code started from here, and that are still going."""
     guest_paused = False
-    failed_guests: "Sequence[tuple[Step[Any], Exception]]" = ()
+    failed_guests: "Sequence[Failure]" = ()
     """Those whose errors its code may yet let through."""
-    handled_guests: "Sequence[Step[Any]]" = ()
+    handled_guests: "Sequence[Failure]" = ()
     """Those whose errors its code has gone on from, so that a resume raises them again."""
+    broke_off = False
+    own_task: object = None
+    """The one in which its own code runs. Guests that start from there come in a fixed order."""
     turn_key: Any = None
     """The discussion in which it is taking a turn."""
     child_keys: dict[str, int] | None = None
@@ -119,6 +123,11 @@ class Scope:
 
     def path_of(self, key: str) -> str:
         return f"{self.path}/{key}" if self.path else key
+
+    def go_on_from_failures(self) -> None:
+        for failure in self.failed_guests:
+            failure.record()
+        self.handled_guests, self.failed_guests = [*self.handled_guests, *self.failed_guests], ()
 
     def lineage(self) -> "Iterator[Scope]":
         """This scope, then each one around it."""
@@ -203,4 +212,16 @@ in_service: ContextVar[bool] = ContextVar("crewrt_in_service", default=False)
 def current_scope() -> Scope | None:
     """The step that the calling code runs in. A background task that has outlived its step is in none."""
     scope = active_scope.get()
+    return scope if scope is not None and scope.is_open else None
+
+
+def host_scope() -> Scope | None:
+    """`current_scope` for work that is about to start. After a pause or an error, a resume would do that work again."""
+    scope = active_scope.get()
+    if scope is not None and scope.broke_off:
+        raise RunCancelledError(
+            f"This task was started in step {scope.path!r} of run {scope.run.run_id!r}, which has paused, failed or "
+            "been cancelled, so it starts nothing new. If it is meant to outlive that, create it with "
+            "asyncio.create_task(..., context=contextvars.Context())."
+        )
     return scope if scope is not None and scope.is_open else None

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
 from crewrt import events
-from crewrt.errors import FatalError, HumanFeedbackPending
+from crewrt.errors import ExecutionTimeoutError, FatalError, HumanFeedbackPending
 from crewrt.runtime.journal import Record
 from crewrt.runtime.recording import Recording
 from crewrt.runtime.scope import Cast, Reader, Scope, active_scope, in_service
@@ -25,8 +25,6 @@ class Step(Recording[T], ABC):
 
     completed_type: ClassVar[str] = "step_completed"
     """The `type` of the event that ends it well, which `on_events` may name."""
-    replayable: ClassVar[bool] = False
-    """Its result is recorded and returned on resume. Other steps run again, and their children replay."""
 
     replayed = False
     """It finished in an earlier attempt, so it emits nothing."""
@@ -35,6 +33,7 @@ class Step(Recording[T], ABC):
     own_reader: Reader | None = None
     held: dict[str, Any] | None = None
     """A result whose after-hooks wait for a person."""
+    _blamed: "tuple[int, Step[Any]] | None" = None
     _announced = False
 
     @abstractmethod
@@ -83,11 +82,11 @@ class Step(Recording[T], ABC):
         earlier = journal.latest.get(self.path)
         if earlier is not None and self._matches(earlier):
             if "error" in earlier:
-                self._fail_again(earlier)
+                self._fail_as_before(earlier)
             self.replayed = earlier["op"] == "done"
             if self.replayed and self.replayable:
                 return self._replay(earlier)
-        began = time.time()
+        began, self.own_task = time.time(), asyncio.current_task()
         token = active_scope.set(self)
         try:
             await self.prepare()
@@ -112,7 +111,7 @@ class Step(Recording[T], ABC):
             await self._break_off(error, began)
             raise
         finally:
-            self.is_open = False
+            self.is_open, self.own_task = False, None
             if self.failed_guests:
                 self.failed_guests = ()  # their tracebacks lead back here
             active_scope.reset(token)
@@ -149,12 +148,34 @@ class Step(Recording[T], ABC):
         self.is_open = False
         return self.load_result(record)
 
+    def _fail_as_before(self, earlier: Record) -> None:
+        try:
+            self.fail_again(earlier)
+        except Exception as error:
+            self._blame(error)
+            raise
+
+    def culprit_for(self, error: BaseException) -> "Step[Any] | None":
+        """The outermost step in it that would be replayed, and so must fail again for the error to come again."""
+        return self._blamed[1] if self._blamed and self._blamed[0] == id(error) else None
+
+    def _blame(self, error: BaseException) -> None:
+        is_culprit = (self.replayable and self.kind != "question") or isinstance(error, ExecutionTimeoutError)
+        if culprit := self if is_culprit else self.culprit_for(error):
+            self._blamed = id(error), culprit
+            is_guest = self.path.rpartition("/")[2].startswith("inner.")
+            if isinstance(self.parent, Step) and not is_guest and isinstance(error, Exception):
+                self.parent._blamed = self.parent._blamed or self._blamed
+
     async def _break_off(self, error: BaseException, began: float) -> None:
+        self.broke_off = True
         if isinstance(error, Pause):
+            self.go_on_from_failures()
             self.on_pause(began)
         else:
-            for guest in self.handled_guests:  # going on from them has led nowhere, so a resume tries them again
-                guest.record("pause")
+            for failure in self.handled_guests:  # going on from them has led nowhere, so a resume tries them again
+                failure.forget()
+            self._blame(error)
         self._announce_failure(error)
         if self.held and isinstance(error, Pause):  # its siblings may go on for long
             await self.run.journal.commit()
@@ -184,7 +205,7 @@ class Step(Recording[T], ABC):
 
     def _record_result(self, result: T, began: float) -> None:
         if self.replayable:
-            self.record("done", began=began, **self.dump_result(result, self.charges))
+            self.record("done", began=began, value=self.dump_value(result), **self.dump_effects())
         elif self.run.journal.claim is not None and self.keeps_output():
             self.record("done", began=began, output=as_shown(result))
         else:

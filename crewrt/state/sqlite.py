@@ -142,6 +142,11 @@ class SqliteStore(LocalStore):
             self.path.chmod(0o600)
             db.executescript(_CREATE)
 
+    def _explain(self, error: BaseException) -> CheckpointError:
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
+            return CheckpointError(f"{self.path} is not a checkpoint store. Name another file or a folder.")
+        return super()._explain(error)
+
     async def _close(self) -> None:
         await self._db.close()
 

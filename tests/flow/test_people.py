@@ -182,7 +182,7 @@ async def test_pauses_of_inner_crews_surface_together_at_the_top(checkpoint):
     [
         (["rejected", "approved"], "rejected", "approved"),
         (["publish", "revise"], None, "publish"),
-        (["a", "b"], "a", None),
+        (["abort", "retry"], "abort", None),
     ],
 )
 async def test_a_plain_yes_picks_the_label_that_approves_or_asks_again(emit, default, route):

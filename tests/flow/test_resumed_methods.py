@@ -1,14 +1,17 @@
 """A method that pauses runs again from its top. Whatever it started must then come out as it did before."""
 
 import asyncio
+import subprocess
 from decimal import Decimal
 from itertools import count
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
+from pydantic import BaseModel, HttpUrl
 
-from crewrt import CheckpointConfig, LLMError, Session, ToolContext, step
-from crewrt.errors import ResumeMismatchError, RunConflictError
+from crewrt import CheckpointConfig, HumanFeedbackPending, LLMError, Session, ToolContext, step, tool
+from crewrt.errors import ConfigurationError, FatalToolError, GuardrailError, ResumeMismatchError, RunConflictError
 from crewrt.flow import Flow, listen, persist, start
 from crewrt.testing import ToolCall
 from tests.builders import agent, crew, tool_results
@@ -71,18 +74,41 @@ async def test_one_more_kickoff_for_a_user_never_takes_anothers_result(across_a_
     assert await across_a_pause(work, lambda: users.insert(0, "ann")) == ["ann", "ann", "bob"]
 
 
-async def test_a_context_may_change_unless_it_is_all_that_tells_kickoffs_apart(across_a_pause):
+async def test_a_context_may_change_unless_it_is_all_that_tells_parallel_kickoffs_apart(across_a_pause):
     tokens, banker = count(), user_of(balance)
 
-    def work_for(*users):
-        async def work(flow):
-            return [(await banker.kickoff("Go", context={"user": user, "token": next(tokens)})).raw for user in users]
+    async def ask_for(user):
+        return (await banker.kickoff("Go", context={"user": user, "token": next(tokens)})).raw[:3]
 
-        return work
+    async def in_turn(flow):
+        return [await ask_for("ann"), await ask_for("bob")]
 
-    assert await across_a_pause(work_for("ann")) == ["ann's balance"]
+    assert await across_a_pause(in_turn) == ["ann", "bob"]
+    assert await across_a_pause(lambda flow: asyncio.gather(ask_for("ann"))) == ["ann"]
     with pytest.raises(ResumeMismatchError, match="another's result"):
-        await across_a_pause(work_for("ann", "bob"))
+        await across_a_pause(lambda flow: asyncio.gather(ask_for("ann"), ask_for("bob")))
+
+
+class Statement(Flow):
+    @start()
+    async def write(self):
+        return self.state["user"]
+
+
+@pytest.mark.parametrize(
+    "work_for",
+    [
+        lambda user: Statement(user=user).kickoff(),
+        lambda user: crew(agent(lambda messages: messages[-1]["content"][:3]), user).kickoff(),
+    ],
+)
+async def test_what_was_made_for_each_user_keeps_its_own_result_in_any_order(across_a_pause, work_for):
+    users = ["ann", "bob"]
+
+    async def work(flow):
+        return {user: str(await work_for(user)) for user in users}
+
+    assert await across_a_pause(work, users.reverse) == {"ann": "ann", "bob": "bob"}
 
 
 async def test_a_context_that_tools_change_repeats_no_call(across_a_pause):
@@ -267,3 +293,239 @@ async def test_a_paused_turn_is_resumed_unless_a_later_one_has_gone_on_from_it(c
     assert await add("milk") == ["wine", "milk"]
     with pytest.raises(RunConflictError, match="would be lost"):
         await answer(overtaken)
+
+
+async def until_done(flow):
+    """Say yes at each pause."""
+    result = await flow.kickoff()
+    while isinstance(result, HumanFeedbackPending):
+        result = await flow.resume(answers={request.id: True for request in result.requests})
+    return result
+
+
+async def test_writes_that_span_an_await_belong_to_whoever_made_them(across_a_pause):
+    async def later(name, seconds):
+        await asyncio.sleep(seconds)
+        return name
+
+    async def work(flow):
+        async def slow():
+            flow.state["log"].append(await later("slow", 0.03))
+            return "ok"
+
+        async def quick():
+            flow.state["log"].append(await later("quick", 0.01))
+            return "ok"
+
+        async def own():
+            flow.state["log"].append(await later("own", 0.02))
+
+        await asyncio.gather(own(), user_of(slow, quick).kickoff("Go"))
+        return sorted(flow.state["log"])
+
+    assert await across_a_pause(work, log=[]) == ["own", "quick", "slow"]
+
+
+async def test_a_count_holds_nothing_twice_of_a_tool_that_runs_again(saved_in):
+    class Bill(Flow):
+        @start()
+        async def go(self):
+            async def large(context: ToolContext):
+                self.state["total"] += 100
+                await context.ask("Really?")
+                return "ok"
+
+            async def small():
+                self.state["total"] += 5
+                return "ok"
+
+            async def late(context):
+                await asyncio.sleep(0.02 * (context.tool_name == "large" and len(attempts) > 1))
+
+            attempts.append(1)
+            await user_of(large, small, before_tool=late).kickoff("Go")
+            return self.state["total"]
+
+    attempts = []
+    assert await until_done(Bill(checkpoint=saved_in, total=0)) == 105
+
+
+async def test_a_call_that_waits_in_an_after_hook_is_neither_checked_nor_noted_again(saved_in):
+    funds = [10]
+
+    class Pay(Flow):
+        @start()
+        async def go(self):
+            def pay():
+                self.state["log"].append(f"paid {funds.pop()}")
+                return "paid"
+
+            def check(context):
+                self.state["log"].append("checked")
+                return bool(funds)
+
+            async def review(context):
+                self.state["log"].append("reviewed")
+                await context.ask("Show it?")
+
+            return (await user_of(pay, before_tool=check, after_tool=review).kickoff("Go")).raw, self.state["log"]
+
+    assert await until_done(Pay(checkpoint=saved_in, log=[])) == ("paid", ["checked", "paid 10", "reviewed"])
+
+
+async def test_a_branch_that_a_pause_leaves_behind_starts_nothing(saved_in):
+    charges, paused = [], asyncio.Event()
+
+    class Order(Flow):
+        @start()
+        async def go(self):
+            async def bill():
+                await paused.wait()
+                await step("charge", charges.append, "card")
+
+            branches.append(asyncio.create_task(bill()))
+            await asyncio.gather(self.ask("Ship it?"), branches[-1])
+
+    branches, flow = [], Order(checkpoint=saved_in)
+    await flow.kickoff()
+    paused.set()
+    await asyncio.wait(branches)
+    assert charges == []
+    await flow.resume("yes")
+    assert charges == ["card"]
+
+
+async def test_a_kickoff_that_failed_gives_its_writes_and_finished_tasks_again(across_a_pause):
+    async def work(flow):
+        def charge():
+            flow.state["log"].append("charged")
+            return "ok"
+
+        team = crew(user_of(charge), "First", "Second")
+        team.tasks[1].guardrail, team.tasks[1].guardrail_max_retries = lambda output: False, 0
+        try:
+            await team.kickoff()
+        except GuardrailError as error:
+            return flow.state["log"], [output.raw for output in error.tasks_output]
+
+    assert await across_a_pause(work, log=[]) == (["charged", "charged"], ["ok"])
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        FileNotFoundError(2, "No such file", "a.txt"),
+        subprocess.CalledProcessError(1, ["git", "push"]),
+        UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"),
+        KeyError(("a", 1)),
+    ],
+)
+async def test_a_replayed_error_is_the_one_that_was_raised(across_a_pause, error):
+    calls = []
+
+    def fail():
+        calls.append(1)
+        raise error
+
+    async def work(flow):
+        [caught] = await asyncio.gather(step("fail", fail), return_exceptions=True)
+        return type(caught).__name__, str(caught)
+
+    assert (await across_a_pause(work), calls) == ((type(error).__name__, str(error)), [1])
+
+
+async def test_a_run_of_its_own_that_failed_and_was_worked_round_is_not_continued(across_a_pause, tmp_path):
+    outage = [True]
+
+    def primary(messages):
+        if outage:
+            raise LLMError("down")
+        return "primary"
+
+    async def work(flow):
+        try:
+            store = CheckpointConfig(tmp_path / "inner.db")
+            return (await agent(primary, checkpoint=store).kickoff("Go", run_id="inner")).raw
+        except LLMError:
+            return "fallback"
+
+    assert await across_a_pause(work, outage.clear) == "fallback"
+
+
+async def test_a_tool_that_ended_a_kickoff_is_never_run_again_unasked(checkpoint):
+    calls = []
+
+    def charge():
+        calls.append(1)
+        raise FatalToolError("The line went dead.")
+
+    class Order(Flow):
+        @start()
+        async def go(self):
+            try:
+                await user_of(charge).kickoff("Go")
+            except FatalToolError:
+                await step("notify", lambda: None)
+                raise
+
+    with pytest.raises(FatalToolError):
+        await Order(checkpoint=checkpoint).kickoff(run_id="r")
+    pending = await Order(checkpoint=checkpoint).resume("r")
+    assert ([request.kind for request in pending.requests], calls) == (["unknown_outcome"], [1])
+
+
+class Quote(BaseModel):
+    cents: int
+    url: HttpUrl
+
+
+class Place(NamedTuple):
+    row: int
+
+
+async def test_an_edit_to_the_result_of_a_step_is_made_once(across_a_pause):
+    async def work(flow):
+        quote, place = await step("quote", lambda: (Quote(cents=1000, url="https://shop.test/a"), Place(7)))
+        quote.cents += 500
+        return quote.cents, quote.url.host, place.row
+
+    assert await across_a_pause(work) == (1500, "shop.test", 7)
+
+
+async def test_a_runs_cache_outlasts_a_pause(saved_in):
+    prices = count(100, 100)
+    buyer = agent(
+        lambda messages: " ".join(tool_results(messages)) or ToolCall("price"),
+        tool(lambda: next(prices), name="price", cache=True),
+    )
+
+    class Buy(Flow):
+        @start()
+        async def go(self):
+            shown = await buyer.kickoff("Look")
+            await self.ask(f"Pay {shown}?")
+            return (await buyer.kickoff("Buy")).raw
+
+    assert await until_done(Buy(checkpoint=saved_in)) == "100"
+
+
+async def test_kickoffs_that_are_refused_take_no_turn_on_a_persisted_id(checkpoint):
+    class Count(BaseModel):
+        total: int = 0
+        add: int = 1
+
+    @persist(checkpoint)
+    class Counter(Flow[Count]):
+        @start()
+        async def go(self):
+            self.state.total += self.state.add if self.state.add < 10 else int(await self.ask("How many?"))
+            return self.state.total
+
+    await asyncio.gather(*(Counter().kickoff({"id": "ann"}) for _ in range(6)))
+    pending = await Counter().kickoff({"id": "ann", "add": 10})
+    for _ in range(4):
+        with pytest.raises(ConfigurationError):
+            await Counter().kickoff({"id": "ann", "add": "many"})
+
+    assert await Counter().resume(pending, {pending.requests[0].id: "3"}) == 9
+    assert await Counter().kickoff({"id": "ann", "add": 1}) == 10

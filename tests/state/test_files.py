@@ -141,7 +141,7 @@ async def test_someone_elses_file_is_left_alone(tmp_path):
     with closing(sqlite3.connect(tmp_path / "app.db")) as db:
         db.execute("CREATE TABLE users (name)")
     (tmp_path / "notes.db").write_bytes(b"not a database" * 100)
-    for name, message in [("app.db", "another program's"), ("notes.db", "not a database")]:
+    for name, message in [("app.db", "another program's"), ("notes.db", "not a checkpoint store")]:
         before = (tmp_path / name).read_bytes()
         with pytest.raises(CheckpointError, match=message):
             await agent(lambda messages: "x", checkpoint=CheckpointConfig(tmp_path / name)).kickoff("Go")
