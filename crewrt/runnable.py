@@ -9,9 +9,11 @@ from crewrt.definition import checked_id, did_you_mean
 from crewrt.errors import ConfigurationError, HumanFeedbackPending, ResumeMismatchError, RunConflictError
 from crewrt.files import file_refs, gather_files
 from crewrt.runtime.blocking import block_on, refuse_to_block
+from crewrt.runtime.guests import Guest, run_apart
+from crewrt.runtime.jobs import Job, outcome
 from crewrt.runtime.journal import Journal, Takeover
 from crewrt.runtime.keys import for_whom, key_apart, origin_at
-from crewrt.runtime.run import Guest, Job, Run, new_run_id, outcome, run_apart
+from crewrt.runtime.run import Run, new_run_id
 from crewrt.runtime.scope import Reader, current_scope, host_scope
 from crewrt.runtime.step import Step
 from crewrt.runtime.values import as_stored, describe_value, fingerprint_of

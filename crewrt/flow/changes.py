@@ -8,53 +8,55 @@ from crewrt.runtime.codec import pack, parts_of, unpack
 from crewrt.runtime.copies import ATOMS, clone, put_part, remove_part
 
 Path = tuple[Any, ...]
-Change = tuple[Literal["set", "delete", "create", "extend", "add", "remove", "count"], Path, Any]
+Change = tuple[Literal["set", "delete", "create", "extend", "add", "remove", "splice", "count"], Path, Any]
 """`create` puts an empty container where there is none; `extend` is for lists, `add` and `remove` for sets.
 
-`count` is a `set` of a number with the old value beside it, which only the records of steps inside a method hold.
+`splice` replaces a stretch of a list, and `count` moves a number. Only the records of steps inside a method hold those.
 """
+
+ListDifferences = Callable[[list[Any], list[Any], Path], Iterator[Change]]
 
 ABSENT: Any = object()
 
 
-def differences(old: Any, new: Any, path: Path = ()) -> Iterator[Change]:
-    """The values in the changes are copies."""
+def differences(old: Any, new: Any, path: Path = (), lists: ListDifferences | None = None) -> Iterator[Change]:
+    """The values in the changes are copies. `lists` is another way to compare two lists."""
     kind = type(new)
     if old is ABSENT and kind in (list, dict, set):  # so that two methods may both begin it
         yield "create", path, kind()
         old = kind()
     if type(old) is not kind:
         yield "set", path, clone(new)
-    elif kind is list and len(new) >= len(old):
-        yield from _list_differences(old, new, path)
+    elif kind is list and (lists or len(new) >= len(old)):
+        yield from (lists or _list_differences)(old, new, path)
     elif kind is set:
         if old - new:
             yield "remove", path, old - new
         if new - old:
             yield "add", path, new - old
     elif kind in ATOMS or (parts := parts_of(new)) is None:
-        if not _equal(old, new):
+        if not equal(old, new):
             yield "set", path, clone(new)
-    elif len(parts) < 64 or not _equal(old, new):  # a large one is compared in one go first
+    elif len(parts) < 64 or not equal(old, new):  # a large one is compared in one go first
         before = parts_of(old) or {}
         for key, item in parts.items():
             if (earlier := before.get(key, ABSENT)) is not item:
-                yield from differences(earlier, item, (*path, key))
+                yield from differences(earlier, item, (*path, key), lists)
         for key in before.keys() - parts.keys():
             yield "delete", (*path, key), None
 
 
 def _list_differences(old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
     if len(new) > len(old):
-        is_appended = _equal(old, new[: len(old)])
+        is_appended = equal(old, new[: len(old)])
         yield ("extend", path, clone(new[len(old) :])) if is_appended else ("set", path, clone(new))
-    elif not _equal(old, new):
+    elif not equal(old, new):
         for index, (earlier, item) in enumerate(zip(old, new, strict=True)):
-            if not _equal(earlier, item):
+            if not equal(earlier, item):
                 yield from differences(earlier, item, (*path, index))
 
 
-def _equal(one: Any, other: Any) -> bool:
+def equal(one: Any, other: Any) -> bool:
     try:
         return one is other or bool(one == other)
     except (TypeError, ValueError):  # arrays and the like compare item by item
@@ -74,20 +76,11 @@ def applied(state: Any, changes: Sequence[Change]) -> Any:
             put_part(holder, key, value)
         return value
 
-    _apply(root, changes, own)
+    apply_to(root, changes, own)
     return root[0]
 
 
-def apply_in_place(state: Any, changes: Sequence[Change], *, refill: bool = False) -> None:
-    """With `refill`, a list that is set anew stays the same object, for those who hold it."""
-    for action, path, value in changes:
-        if refill and action == "set" and type(value) is list and type(old := value_at(state, path)) is list:
-            old[:] = clone(value)
-        else:
-            _apply([state], [(action, path, clone(value))], lambda holder, key: value_at(holder, (key,)))
-
-
-def _apply(root: list[Any], changes: Sequence[Change], own: Callable[[Any, Any], Any]) -> None:
+def apply_to(root: list[Any], changes: Sequence[Change], own: Callable[[Any, Any], Any]) -> None:
     """`own` gives the part of a holder that may be changed."""
     for action, path, value in changes:
         holder, key = root, 0
@@ -97,6 +90,8 @@ def _apply(root: list[Any], changes: Sequence[Change], own: Callable[[Any, Any],
             put_part(holder, key, value)
         elif action == "delete":
             remove_part(holder, key)
+        elif action == "splice":
+            own(holder, key)[value[0] : value[1]] = value[2]
         elif action != "create":
             getattr(own(holder, key), _METHODS[action])(value)
 

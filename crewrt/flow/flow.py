@@ -27,8 +27,9 @@ from crewrt.runnable import Answers, LiveOptions, Runnable, Starter, as_checkpoi
 from crewrt.runtime.blocking import block_on
 from crewrt.runtime.codec import build, pack, parts_of, unpack
 from crewrt.runtime.copies import clone
+from crewrt.runtime.guests import Guest
+from crewrt.runtime.jobs import outcome
 from crewrt.runtime.journal import Takeover
-from crewrt.runtime.run import Guest, outcome
 from crewrt.runtime.scope import active_scope, host_scope
 from crewrt.threads import in_thread, running_loop
 from crewrt.usage import Charge, UsageMetrics, total_usage

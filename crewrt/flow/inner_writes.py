@@ -1,162 +1,157 @@
 """Writes to the state by tools, callbacks and other steps inside a method.
 
-A method that is resumed runs again from its top, but those steps do not. So each works on a view of its own, which
-shows just what it wrote, and its record holds that. The views catch up with each other whenever one is asked for.
+A method that is resumed runs again from its top, but those steps do not, so each one's record holds its writes. They
+all share the method's view, which this only watches: a change is put down to whoever asked for the state last.
 """
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass
-from decimal import Decimal
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel
-
-from crewrt.flow.changes import Change, apply_in_place, differences, pack_changes, unpack_changes, value_at
-from crewrt.runtime.copies import clone
+from crewrt.errors import ConfigurationError, ResumeMismatchError
+from crewrt.flow.changes import Change, Path, applied, differences, name_of, pack_changes, unpack_changes
+from crewrt.flow.redoing import anchor_of, as_count, fits, list_edits, redo_change
+from crewrt.runtime.copies import TOO_DEEP
 from crewrt.runtime.recording import Recording
 from crewrt.runtime.scope import Scope
-from crewrt.runtime.step import Step
+from crewrt.threads import running_loop
 
 if TYPE_CHECKING:
     from crewrt.flow.method import MethodRun
 
-Entry = tuple[int, Any]
-"""When some changes were made, and those changes."""
-
-_NUMBERS = (int, float, Decimal)
-
-
-@dataclass(eq=False)
-class View:
-    writers: list[Recording[Any]]
-    """Its step, and then the replayable ones around that."""
-    value: Any
-    published: Any
+Entry = tuple[int, Any, list[str | None]]
+"""When some changes were made, those changes, and the anchor of each."""
+Writers = list[Recording[Any]]
+"""A step, and then the replayable ones around it. The method's own code has none."""
 
 
 class InnerWrites:
     def __init__(self, method: "MethodRun") -> None:
-        self._method, self._state = method, method.view
+        self._method, self._view, self._seen = method, method.view, method.firing.base.value
         self._is_stored = method.run.journal.claim is not None
         self._lock = Lock()
-        self._views: dict[Recording[Any], View] = {}
-        self._current: View | None = None
-        """The one that was asked for last, unless the method's state has moved on since."""
-        self._entries: dict[Recording[Any], dict[int, list[Change]]] = {}
+        self._writers: Writers = []
+        self._waiting: list[Writers] = []
+        """Those that asked before, and may still hold a part of the state."""
+        self._entries: dict[Recording[Any], dict[int, Entry]] = {}
         self._made: set[int] = set()
+        self._set_at: dict[Path, int] = {}
         self._clock = 0
-        self._saved: list[Entry] | None = None
-        """Those of earlier attempts that are still to be made, the first one last."""
+        self._saved: dict[str, list[Entry]] | None = None
 
-    def view_for(self, scope: Scope) -> Any:
+    def hand_to(self, scope: Scope) -> None:
         writers = [step for step in self._replayable_around(scope) if step.is_open]
         with self._lock:
-            view = self._views.get(writers[0]) if writers else None
-            if view is None or view is not self._current:
-                self._publish(self._current)
-                self._current = self._caught_up(view, writers) if writers else None
-            return self._current.value if self._current else self._state
+            if writers == self._writers:
+                return
+            self._switch_to(writers)
+            if self._waiting and not writers and (loop := running_loop()):
+                loop.call_soon(self._give_back)
 
     def entries_of(self, step: Recording[Any]) -> list[Entry]:
         with self._lock:
-            self._publish(self._current)
-            if (view := self._views.get(step)) is not self._current:
-                self._publish(view)
-            self._current, entries = None, list(self._entries.get(step, {}).items())
-        return [(at, pack_changes(changes) if self._is_stored else changes) for at, changes in entries]
+            if step in self._writers:
+                others = [each for each in self._waiting if each[0].is_open and step not in each]
+                self._switch_to(others[-1] if others else self._replayable_around(step)[1:])
+            self._waiting = [each for each in self._waiting if step not in each]
+            entries = list(self._entries.get(step, {}).values())
+        return [(at, pack_changes(changes) if self._is_stored else changes, ties) for at, changes, ties in entries]
 
-    def finish(self) -> None:
+    def _switch_to(self, writers: Writers) -> None:
+        self._catch_up()
+        self._waiting = [each for each in (*self._waiting, self._writers) if each and each != writers]
+        self._writers = writers
+        self._credit(writers, None)
+
+    def _give_back(self) -> None:
+        """The method's code has reached an await. What is written before anyone asks again is likelier a step's."""
         with self._lock:
-            while self._views:
-                self._publish(self._views.popitem()[1])
-            self._current = None
+            self._waiting = [each for each in self._waiting if each[0].is_open]
+            if self._waiting and not self._writers:
+                self._switch_to(self._waiting[-1])
 
     def redo(self, step: Recording[Any], entries: list[Entry]) -> None:
-        """Also those of steps that wrote before it, since steps that overlapped may be replayed in another order."""
+        """Also the earlier writes of its siblings: parallel calls are replayed in another order than they ended."""
         with self._lock:
-            self._publish(self._current)
-            self._current, saved, last = None, self._earlier_entries(), max(at for at, _ in entries)
-            while saved and saved[-1][0] <= last:
-                at, changes = saved.pop()
+            self._catch_up()
+            last, siblings = max(entry[0] for entry in entries), self._saved_under(step.path.rpartition("/")[0])
+            due = [*entries, *(entry for entry in siblings if entry[0] < last)]
+            for at, changes, anchors in sorted(due, key=lambda entry: entry[0]):
                 if at not in self._made:
                     self._made.add(at)
-                    apply_in_place(self._state, [_as_of(self._state, change) for change in self._loaded(changes)])
-            for at, changes in entries:
-                self._credit(self._replayable_around(step), at, self._loaded(changes))
+                    self._redo_changes(step, at, self._loaded(changes), anchors)
+            for at, changes, anchors in entries:
+                self._credit(self._replayable_around(step), (at, self._loaded(changes), anchors))
+            writers, self._writers = self._writers, []
+            self._catch_up()
+            self._writers = writers
 
-    def _caught_up(self, view: View | None, writers: list[Recording[Any]]) -> View:
-        for ended in [step for step in self._views if not step.is_open]:
-            self._publish(self._views.pop(ended))
-        self._publish(view)
-        latest = _snapshot(self._state)
-        if view is None:
-            view = self._views[writers[0]] = View(writers, clone(latest), latest)
-            if isinstance(latest, BaseModel):  # private attributes are not tracked, so they are shared
-                object.__setattr__(view.value, "__pydantic_private__", self._state.__pydantic_private__)
-            self._credit(writers, 0, [])
-        else:
-            apply_in_place(view.value, list(differences(view.published, latest)), refill=True)
-            view.published = latest
-        return view
+    def _redo_changes(self, step: Scope, at: int, changes: list[Change], anchors: list[str | None]) -> None:
+        due = [
+            (change, anchor)
+            for change, anchor in zip(changes, anchors, strict=True)
+            if all(self._set_at.get(change[1][:depth], 0) < at for depth in range(len(change[1]) + 1))
+        ]
+        for change, anchor in due:
+            if anchor is not None and anchor_of(self._view, change) != anchor:
+                raise self._misfit(step, change)
+        for change, _ in due:
+            if not fits(self._view, change):
+                raise self._misfit(step, change)
+            redo_change(self._view, change)
+            if change[0] == "set":
+                self._set_at[change[1]] = at
 
-    def _publish(self, view: View | None) -> None:
-        if view is None:
+    def _misfit(self, step: Scope, change: Change) -> ResumeMismatchError:
+        return ResumeMismatchError(
+            f"Run {step.run.run_id!r} can't be resumed: step {step.path!r} wrote {name_of(change[1])}, and "
+            f"{self._method.label} has not put the same thing there this time. Make that part of the state in an "
+            "earlier method, keep it in a dict by key, or have the step return its result for the method to write.",
+            path=step.path,
+        )
+
+    def _catch_up(self) -> None:
+        before, changes = self._seen, self._changes()
+        if not changes:
             return
-        before, view.published = view.published, _snapshot(view.value)
-        if changes := list(differences(before, view.published)):
-            apply_in_place(self._state, changes)
+        self._seen = applied(before, changes)
+        if self._writers:
             self._clock = max(self._clock + 1, time.time_ns())
             self._made.add(self._clock)
-            self._credit(view.writers, self._clock, [_with_origin(before, change) for change in changes])
+            if self._waiting or any(scope.has_branches for scope in self._writers[0].lineage()):
+                changes = [as_count(before, change) for change in changes]
+            self._credit(self._writers, (self._clock, changes, [anchor_of(before, change) for change in changes]))
 
-    def _credit(self, writers: list[Recording[Any]], at: int, changes: list[Change]) -> None:
+    def _changes(self) -> list[Change]:
+        for _ in range(100):
+            with suppress(RuntimeError):  # a thread changed a dict meanwhile, or the state holds itself
+                return list(differences(self._seen, self._view, lists=list_edits))
+        raise ConfigurationError(TOO_DEEP)
+
+    def _credit(self, writers: Writers, entry: Entry | None) -> None:
         for writer in writers:
             writer.ledgers = {**writer.ledgers, self._method.path: self}
-            if changes:
-                self._entries.setdefault(writer, {})[at] = changes
+            if entry:
+                self._entries.setdefault(writer, {})[entry[0]] = entry
 
-    def _replayable_around(self, scope: Scope) -> list[Recording[Any]]:
-        steps: list[Recording[Any]] = []
+    def _replayable_around(self, scope: Scope) -> Writers:
+        steps: Writers = []
         for outer in scope.lineage():
             if outer is self._method:
                 break
-            if isinstance(outer, Step) and outer.replayable:
+            if isinstance(outer, Recording) and outer.replayable:
                 steps.append(outer)
         return steps
 
-    def _earlier_entries(self) -> list[Entry]:
+    def _saved_under(self, parent: str) -> list[Entry]:
         if self._saved is None:
-            path, records = self._method.path, self._method.run.journal.latest.values()
-            results: list[Any] = [record.get("held", record) for record in records]
-            written = (result.get("writes", {}).get(path, ()) for result in results)
-            self._saved = sorted((entry for each in written for entry in each), key=lambda entry: -entry[0])
-        return self._saved
+            self._saved = {}
+            for path, record in self._method.run.journal.latest.items():
+                result: Any = record.get("held", record)
+                if record["kind"] == "tool" and (entries := result.get("writes", {}).get(self._method.path)):
+                    self._saved.setdefault(path.rpartition("/")[0], []).extend(entries)
+        return self._saved.get(parent, [])
 
     def _loaded(self, changes: Any) -> Any:
         return unpack_changes(changes) if self._is_stored else changes
-
-
-def _snapshot(value: Any) -> Any:
-    while True:
-        with suppress(RuntimeError):  # a thread changed a dict while it was being copied
-            return clone(value)
-
-
-def _with_origin(before: Any, change: Change) -> Change:
-    """A number that was counted up may include the part of a step that is to run again, so its old value is kept."""
-    action, path, new = change
-    if action == "set" and type(new) in _NUMBERS and type(old := value_at(before, path)) in _NUMBERS:
-        return "count", path, (old, new)
-    return change
-
-
-def _as_of(state: Any, change: Change) -> Change:
-    action, path, value = change
-    if action != "count":
-        return change
-    (old, new), now = value, value_at(state, path)
-    with suppress(TypeError):
-        return "set", path, new if now == old else now + new - old
-    return "set", path, new

@@ -106,7 +106,12 @@ class MethodRun(Step[Completion]):
 
     def state_for(self, scope: Scope) -> Any:
         """The view, for the method's own code or for a step inside it."""
-        return self.ledger().view_for(scope)
+        self.ledger().hand_to(scope)
+        return self.view
+
+    def take_over(self) -> None:
+        if self.inner_writes is not None and self.is_open:
+            self.inner_writes.hand_to(self)
 
     def ledger(self) -> InnerWrites:
         self.state()
@@ -115,8 +120,6 @@ class MethodRun(Step[Completion]):
         return self.inner_writes
 
     def settle(self, result: Completion) -> None:
-        if self.inner_writes is not None:
-            self.inner_writes.finish()
         if self.view is not None:
             result.changes = self.kickoff.state.resolve(self.firing.base, self.view, self.label)
             if (output := clone(result.output)) is not result.output:  # so that a resume sees what a live run does

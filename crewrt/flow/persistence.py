@@ -65,9 +65,9 @@ async def take_turn(flow: "Flow[Any]", run: "Run") -> str | None:
     async with lock_for((id(store), key)):  # those of this process go in order, and only the first of them polls
         while True:
             version, turns = await store.read_document(key)
-            # A first run whose id was made for it is named just that, and has noted no turn.
-            others = await _with_state(store, turns or [flow_id], besides=run.run_id)
-            others = others if turns else []  # that name may be another flow's, which the listing will tell
+            if not turns:  # a first run whose id was made for it is named just that, and has noted no turn
+                await _until_ended(store, flow_id, flow.run_name)
+            others = await _with_state(store, turns, flow.run_name, besides=run.run_id) if turns else []
             if await store.write_document(DocumentWrite(key, version, [run.run_id, *others][:TURNS_KEPT])):
                 break
     try:
@@ -84,7 +84,7 @@ async def keep_turn(flow: "Flow[Any]", run_id: str) -> None:
         if not turns:
             return
         if turns[0] != run_id:
-            turns = await _with_state(store, turns, besides=None)
+            turns = await _with_state(store, turns, flow.run_name, besides=None)
         if turns and turns[0] != run_id:
             raise RunConflictError(
                 f"Run {run_id!r} can't be resumed: {turns[0]!r} has since gone on from its state, so what it wrote "
@@ -120,18 +120,18 @@ def _refuse_to_wait_for_caller(run: "Run", flow_id: str) -> None:
         )
 
 
-async def _with_state(store: Store, turns: list[str], *, besides: str | None) -> list[str]:
+async def _with_state(store: Store, turns: list[str], name: str, *, besides: str | None) -> list[str]:
     """Once the last turn has ended. It does not count if it got no state, as when its inputs were refused."""
     last, *earlier = turns
     if last == besides:
         return earlier
-    await _until_ended(store, last)
+    await _until_ended(store, last, name)
     return turns if await _has_state(store, last) else earlier
 
 
-async def _until_ended(store: Store, run_id: str) -> None:
+async def _until_ended(store: Store, run_id: str, name: str) -> None:
     delay = 0.002
-    while any(run.run_id == run_id and run.status == "running" for run in await store.list_runs(run_id)):
+    while (run_id, name, "running") in [(run.run_id, run.name, run.status) for run in await store.list_runs(run_id)]:
         await asyncio.sleep(delay)
         delay = min(2 * delay, LONGEST_POLL)
 

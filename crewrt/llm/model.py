@@ -18,7 +18,7 @@ from crewrt.llm.messages import Conversation, Provider, Reply, Schema, as_messag
 from crewrt.llm.rates import Quota, RateLimiter
 from crewrt.llm.schemas import schema_of
 from crewrt.runtime.blocking import block_on
-from crewrt.runtime.run import outcome, start
+from crewrt.runtime.jobs import outcome, start
 from crewrt.runtime.scope import host_scope
 
 if TYPE_CHECKING:

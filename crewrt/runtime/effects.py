@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, overload
 
-from crewrt.runtime.run import outcome, start
+from crewrt.runtime.jobs import outcome, start
 from crewrt.runtime.scope import host_scope
 from crewrt.runtime.step import Step
 from crewrt.runtime.values import as_stored, describe_value, fingerprint_of

@@ -21,8 +21,6 @@ def dump_error(error: Exception) -> Any:
 
 def load_error(saved: Any) -> Exception | None:
     """It imports nothing, and runs no constructor but a built-in one."""
-    if isinstance(saved, Exception):
-        return saved
     parts = unpack(saved)
     for cls in _subclasses(Exception):
         if _name_of(cls) == parts["class"]:

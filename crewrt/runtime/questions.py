@@ -11,8 +11,9 @@ from crewrt import console, events
 from crewrt.errors import ConfigurationError, HookError, HumanFeedbackPending
 from crewrt.resources import loop_resources
 from crewrt.runtime.answers import Deny, HumanRequest, RequestKind, Rerun, Result, settle
+from crewrt.runtime.guests import Guest
+from crewrt.runtime.jobs import outcome
 from crewrt.runtime.journal import Record
-from crewrt.runtime.run import Guest, outcome
 from crewrt.runtime.scope import Scope, host_scope, in_service
 from crewrt.runtime.step import Pause, Step, describe
 from crewrt.runtime.values import as_stored, fingerprint_of

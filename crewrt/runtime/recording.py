@@ -113,7 +113,8 @@ class Recording(Scope, Generic[T]):
 @dataclass(eq=False, repr=False)
 class Failure:
     guest: Recording[Any]
-    error: Exception
+    error: Exception | None
+    """Until it is recorded. Its traceback holds all that the guest had."""
     culprit: Recording[Any] | None
     """The step that is to raise it again. If there is none, replaying the guest leads to it."""
 
@@ -121,7 +122,7 @@ class Failure:
         from crewrt.runtime.failures import dump_error
 
         journal = self.guest.run.journal
-        saved = self.error if journal.claim is None else dump_error(self.error)
+        saved, self.error = None if self.error is None else dump_error(self.error), None
         earlier: Mapping[str, Any] = journal.latest.get(self.culprit.path, {}) if self.culprit else {}
         if saved is None or earlier.get("value") or "held" in earlier:  # a tool's unknown or held outcome must stand
             self.culprit = None

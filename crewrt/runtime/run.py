@@ -1,26 +1,17 @@
-"""The Run, which holds all that changes during one kickoff, and how work becomes a run or joins one."""
+"""The Run, which holds all that changes during one kickoff."""
 
 import asyncio
 import logging
 import os
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from crewrt import events
-from crewrt.errors import (
-    CheckpointError,
-    ConfigurationError,
-    HumanFeedbackPending,
-    NestingLimitError,
-    RunCancelledError,
-)
+from crewrt.errors import HumanFeedbackPending, NestingLimitError
 from crewrt.events.bus import Audience, event_bus
 from crewrt.logs import standard_logger
 from crewrt.runtime.journal import Journal, Status
-from crewrt.runtime.keys import next_key
-from crewrt.runtime.recording import Failure, Recording
 from crewrt.runtime.scope import Scope, active_scope, current_scope
 from crewrt.runtime.step import Pause, Step
 from crewrt.threads import running_loop
@@ -54,7 +45,7 @@ class Run:
         self.run_id: str = run_id
         self.name: str = name
         if host := current_scope():
-            self.depth, self.callers = _depth_below(host), (*host.run.callers, (host.run.name, host.run.run_id))
+            self.depth, self.callers = depth_below(host), (*host.run.callers, (host.run.name, host.run.run_id))
         self.started_at = time.time()
         self.seq = 0
         self.cancelled = False
@@ -130,79 +121,7 @@ class Run:
         return f"Run(run_id={self.run_id!r}, name={self.name!r})"
 
 
-class Guest:
-    """A step that user code started inside another. It shares that run's journal, stream, usage and cancellation."""
-
-    _siblings: "set[asyncio.Task[Any]]"
-
-    def __init__(self, host: Scope, step: Step[Any]) -> None:
-        _depth_below(host)
-        self.run_id = host.run.run_id
-        if running_loop() is not host.run.loop:  # user code in a thread has started a loop of its own
-            self._siblings = set()
-            self.task = asyncio.create_task(_on_loop_of(host, step))
-            return
-        key = next_key(host, f"inner.{step.kind}", step.known_fingerprint, step.for_whom)
-        if host.failed_guests:
-            host.go_on_from_failures()
-        self.task = asyncio.create_task(self._perform(host, step, key), name=f"crewrt step {host.path_of(key)}")
-        self._siblings = host.guests = host.guests or set()
-        self._siblings.add(self.task)
-        self.task.add_done_callback(self._siblings.discard)
-
-    async def _perform(self, host: Scope, step: Step[Any], key: str) -> Any:
-        try:
-            return await step.perform(host, key)
-        except Pause:
-            host.guest_paused = True
-            raise
-        except Exception as error:
-            if step.kind != "question":
-                _note_failure(host, Failure(step, error, step.culprit_for(error)))
-            raise
-
-    def cancel(self) -> None:
-        self.task.cancel()
-
-    async def let_siblings_finish(self) -> None:
-        """The caller may be in a task group, which would cancel them as soon as it heard of a pause."""
-        while self._siblings:
-            await asyncio.wait(self._siblings)
-
-
-def run_apart(host: Scope, key: str, run_id: str, name: str, opening: Opening[Any]) -> Run:
-    """A run of its own that user code starts inside a step. Of that, only a failure is kept in the step's journal."""
-    host.go_on_from_failures()
-    trace: Recording[Any] = _Trace(host, key, name)
-
-    async def open_unless_failed() -> tuple[Journal, Step[Any]]:
-        if (earlier := host.run.journal.latest.get(trace.path)) and "error" in earlier:
-            trace.fail_again(earlier)
-        return await opening()
-
-    def note_outcome(task: "asyncio.Task[Any]") -> None:
-        if host.is_open and not task.cancelled() and isinstance(error := task.exception(), Exception):
-            _note_failure(host, Failure(trace, error, trace))
-
-    run = Run(run_id, name, open_unless_failed)
-    run.task.add_done_callback(note_outcome)
-    return run
-
-
-class _Trace(Recording[None]):
-    kind = "step"
-    replayable = True
-
-    def __init__(self, host: Scope, key: str, label: str) -> None:
-        self.run, self.parent, self.path, self.label, self.charges = host.run, host, host.path_of(key), label, []
-
-
-def _note_failure(host: Scope, failure: Failure) -> None:
-    if not isinstance(failure.error, CheckpointError | HumanFeedbackPending):
-        host.failed_guests = [*host.failed_guests, failure]
-
-
-def _depth_below(host: Scope) -> int:
+def depth_below(host: Scope) -> int:
     """How many kickoffs would lie around one that starts here. Too many are fatal, or each level would try again."""
     depth = host.run.depth + host.path.count("/inner.") + 1
     if depth > DEEPEST_NESTING:
@@ -213,59 +132,5 @@ def _depth_below(host: Scope) -> int:
     return depth
 
 
-async def _on_loop_of(host: Scope, step: Step[Any]) -> Any:
-    async def join() -> Any:
-        return await outcome(Guest(host, step))
-
-    if step.own_reader is not None:
-        raise ConfigurationError("A stream can't be read on another event loop than its run's. Make the caller async.")
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(join(), host.run.loop))
-
-
-Job = Run | Guest
-
-
 def new_run_id() -> str:
     return os.urandom(16).hex()
-
-
-def start(step: Step[Any], host: Scope | None, name: str) -> Job:
-    """Perform a step inside `host`, or else as a run of its own that is not saved."""
-    if host is not None:
-        return Guest(host, step)
-
-    async def opening() -> tuple[Journal, Step[Any]]:
-        return Journal({}), step
-
-    return Run(new_run_id(), name, opening)
-
-
-async def wait_for(job: Job) -> None:
-    """Wait until the job has ended. If the caller is cancelled, so is the job, and it has stopped when this raises."""
-    task, cancelled = job.task, None
-    while not task.done():
-        ended = task.get_loop().create_future()
-        task.add_done_callback(partial(_wake, ended))
-        try:
-            await ended
-        except asyncio.CancelledError as error:
-            cancelled = error
-            job.cancel()
-    if not task.cancelled():
-        task.exception()  # marks it as seen
-    if cancelled is not None:
-        raise cancelled
-
-
-def _wake(waiter: "asyncio.Future[None]", _: object) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
-
-
-async def outcome(job: Job) -> Any:
-    await wait_for(job)
-    if job.task.cancelled():
-        raise RunCancelledError(f"Run {job.run_id!r} was cancelled.")
-    if isinstance(job, Guest) and isinstance(job.task.exception(), Pause):
-        await job.let_siblings_finish()
-    return job.task.result()

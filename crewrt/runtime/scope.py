@@ -90,6 +90,8 @@ class Scope:
     is_open = True
     guests: "set[asyncio.Task[Any]] | None" = None
     """Kickoffs and steps that user code started from here, and that are still going."""
+    replaying: list[Any] | None = None
+    """Those of them that had finished in an earlier attempt, in the order that they did."""
     guest_paused = False
     failed_guests: "Sequence[Failure]" = ()
     """Those whose errors its code may yet let through."""
@@ -98,6 +100,8 @@ class Scope:
     broke_off = False
     own_task: object = None
     """The one in which its own code runs. Guests that start from there come in a fixed order."""
+    has_branches = False
+    """Its code has started guests from other tasks than that."""
     turn_key: Any = None
     """The discussion in which it is taking a turn."""
     child_keys: dict[str, int] | None = None
@@ -123,6 +127,9 @@ class Scope:
 
     def path_of(self, key: str) -> str:
         return f"{self.path}/{key}" if self.path else key
+
+    def take_over(self) -> None:
+        """A guest has ended, and its own code is about to go on."""
 
     def go_on_from_failures(self) -> None:
         for failure in self.failed_guests:

@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from crewrt import events
 from crewrt.runtime.chunks import StreamChunk, as_chunks
-from crewrt.runtime.run import Job, outcome, wait_for
+from crewrt.runtime.jobs import Job, outcome, wait_for
 from crewrt.runtime.scope import Pieces
 from crewrt.runtime.step import Step
 from crewrt.usage import Charge, UsageMetrics, total_usage

@@ -10,7 +10,7 @@ from anyio import CancelScope
 
 from crewrt.errors import ConfigurationError
 from crewrt.logs import logger
-from crewrt.runtime.run import Job
+from crewrt.runtime.jobs import Job
 from crewrt.runtime.scope import Pieces, in_service
 from crewrt.runtime.step import describe
 from crewrt.runtime.stream import RunStream

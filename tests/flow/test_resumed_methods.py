@@ -1,7 +1,10 @@
 """A method that pauses runs again from its top. Whatever it started must then come out as it did before."""
 
 import asyncio
+import gc
 import subprocess
+import weakref
+from contextlib import suppress
 from decimal import Decimal
 from itertools import count
 from types import SimpleNamespace
@@ -318,12 +321,14 @@ async def test_writes_that_span_an_await_belong_to_whoever_made_them(across_a_pa
             return "ok"
 
         async def own():
-            flow.state["log"].append(await later("own", 0.02))
+            flow.state["log"].append(await step("own", later, "own", 0.02))
+            await asyncio.sleep(0)
+            flow.state["log"].append("more")
 
         await asyncio.gather(own(), user_of(slow, quick).kickoff("Go"))
         return sorted(flow.state["log"])
 
-    assert await across_a_pause(work, log=[]) == ["own", "quick", "slow"]
+    assert await across_a_pause(work, log=[]) == ["more", "own", "quick", "slow"]
 
 
 async def test_a_count_holds_nothing_twice_of_a_tool_that_runs_again(saved_in):
@@ -529,3 +534,124 @@ async def test_kickoffs_that_are_refused_take_no_turn_on_a_persisted_id(checkpoi
 
     assert await Counter().resume(pending, {pending.requests[0].id: "3"}) == 9
     assert await Counter().kickoff({"id": "ann", "add": 1}) == 10
+
+
+async def test_what_a_method_holds_of_the_state_stays_part_of_it_when_tools_move_it(across_a_pause):
+    async def work(flow):
+        tickets, laps = flow.state["tickets"], 0
+        anns = tickets[0]
+
+        def triage():
+            flow.state["tickets"].sort(key=lambda ticket: ticket["rank"])
+            return flow.state["queue"].pop(0)
+
+        queue = flow.state["queue"]
+        while queue and laps < 10:
+            laps += 1
+            await user_of(triage).kickoff("Go")
+        anns["reply"] = "for ann"
+        return laps, [(ticket["user"], ticket.get("reply")) for ticket in tickets]
+
+    tickets = [{"user": "ann", "rank": 2}, {"user": "bob", "rank": 1}]
+    result = await across_a_pause(work, tickets=tickets, queue=["a", "b", "c"])
+    assert result == (3, [("bob", None), ("ann", "for ann")])
+
+
+async def test_a_lock_protects_the_state_from_parallel_tools(across_a_pause):
+    lock = asyncio.Lock()
+
+    async def work(flow):
+        async def spend():
+            async with lock:
+                flow.state["spent"] += await asyncio.sleep(0.002, 10)
+            return await asyncio.sleep(0.003, "ok")
+
+        await user_of(*[spend] * 8).kickoff("Go")
+        return flow.state["spent"]
+
+    assert await across_a_pause(work, spent=0) == 80
+
+
+async def test_a_tools_edit_is_never_made_to_another_users_row(across_a_pause):
+    users = ["ann", "bob"]
+
+    async def work(flow):
+        for user in users:
+            flow.state["rows"].append({"user": user})
+
+        def fill():
+            next(row for row in flow.state["rows"] if row["user"] == "ann")["secret"] = "ann's"
+            return "ok"
+
+        await user_of(fill).kickoff("Go")
+
+    with pytest.raises(ResumeMismatchError, match=r"wrote state\.rows\[0\]\.secret"):
+        await across_a_pause(work, users.reverse, rows=[])
+
+
+async def test_a_number_that_a_tool_assigned_comes_back_as_it_was(across_a_pause):
+    prices = count(100, 30)
+
+    async def work(flow):
+        flow.state["price"] = next(prices)
+        await step("discount", lambda: flow.state.update(price=80))
+        return flow.state["price"]
+
+    assert await across_a_pause(work) == 80
+
+
+async def test_a_persisted_flow_does_not_wait_for_another_kind_of_run_with_its_id(checkpoint):
+    @persist(checkpoint)
+    class Notes(Flow):
+        @start()
+        async def note(self):
+            return "noted"
+
+    async def note():
+        return await Notes().kickoff({"id": "ticket-7"})
+
+    assert (await user_of(note, checkpoint=checkpoint).kickoff("Go", run_id="ticket-7")).raw == "noted"
+
+
+async def test_errors_that_a_method_has_gone_on_from_are_not_kept_alive():
+    class Page:
+        pass
+
+    pages = weakref.WeakSet()
+
+    async def poll():
+        pages.add(page := Page())
+        raise OSError(f"{type(page).__name__} not ready")
+
+    class Poll(Flow):
+        @start()
+        async def go(self):
+            for _ in range(50):
+                with suppress(OSError):
+                    await step("poll", poll)
+            gc.collect()
+            return len(pages)
+
+    assert await Poll().kickoff() <= 2
+
+
+async def test_parallel_kickoffs_end_in_the_same_order_as_before(saved_in):
+    class Race(Flow):
+        @start()
+        async def go(self):
+            gates = {name: asyncio.Event() for name in "abc"}
+            gates["c"].set()
+
+            async def model(messages):
+                await gates[name := messages[-1]["content"]].wait()
+                return name
+
+            async def run(name, following):
+                self.state["order"].append((await agent(model).kickoff(name)).raw)
+                gates[following].set()
+
+            await asyncio.gather(run("a", "b"), run("b", "c"), run("c", "a"))
+            await self.ask(f"Send {self.state['order']}?")
+            return self.state["order"]
+
+    assert await until_done(Race(checkpoint=saved_in, order=[])) == ["c", "a", "b"]

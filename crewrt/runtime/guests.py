@@ -1,0 +1,108 @@
+"""Work that user code starts inside a step."""
+
+import asyncio
+from bisect import bisect_left, insort
+from typing import Any
+
+from crewrt.errors import CheckpointError, ConfigurationError, HumanFeedbackPending
+from crewrt.runtime.journal import Journal
+from crewrt.runtime.keys import next_key
+from crewrt.runtime.recording import Failure, Recording
+from crewrt.runtime.run import Opening, Run, depth_below
+from crewrt.runtime.scope import Scope
+from crewrt.runtime.step import Pause, Step
+from crewrt.threads import running_loop
+
+
+class Guest:
+    """A step that user code started inside another. It shares that run's journal, stream, usage and cancellation."""
+
+    _siblings: "set[asyncio.Task[Any]]"
+    _place: "tuple[float, str, asyncio.Task[Any]] | None" = None
+
+    def __init__(self, host: Scope, step: Step[Any]) -> None:
+        depth_below(host)
+        self.host, self.run_id = host, host.run.run_id
+        if running_loop() is not host.run.loop:  # user code in a thread has started a loop of its own
+            self._siblings = set()
+            self.task = asyncio.create_task(_on_loop_of(host, step))
+            return
+        key = next_key(host, f"inner.{step.kind}", step.known_fingerprint, step.for_whom)
+        host.has_branches = host.has_branches or host.own_task is not asyncio.current_task()
+        if host.failed_guests:
+            host.go_on_from_failures()
+        self.task = asyncio.create_task(self._perform(host, step, key), name=f"crewrt step {host.path_of(key)}")
+        self._siblings = host.guests = host.guests or set()
+        self._siblings.add(self.task)
+        self.task.add_done_callback(self._siblings.discard)
+        journal = host.run.journal
+        if (earlier := journal.latest.get(host.path_of(key))) and earlier["op"] == "done" and not journal.inherited:
+            line = host.replaying = host.replaying or []
+            place = self._place = earlier["at"], key, self.task
+            insort(line, place)
+            self.task.add_done_callback(lambda _: line.pop(bisect_left(line, place[:2])))
+
+    async def _perform(self, host: Scope, step: Step[Any], key: str) -> Any:
+        try:
+            # Replayed guests end in the order that they first did, as what the code does next may depend on it.
+            while self._place and host.replaying and (ahead := bisect_left(host.replaying, self._place[:2])):
+                await asyncio.wait([host.replaying[ahead - 1][2]])
+            return await step.perform(host, key)
+        except Pause:
+            host.guest_paused = True
+            raise
+        except Exception as error:
+            if step.kind != "question":
+                _note_failure(host, Failure(step, error, step.culprit_for(error)))
+            raise
+
+    def cancel(self) -> None:
+        self.task.cancel()
+
+    async def let_siblings_finish(self) -> None:
+        """The caller may be in a task group, which would cancel them as soon as it heard of a pause."""
+        while self._siblings:
+            await asyncio.wait(self._siblings)
+
+
+def run_apart(host: Scope, key: str, run_id: str, name: str, opening: Opening[Any]) -> Run:
+    """A run of its own that user code starts inside a step. Of that, only a failure is kept in the step's journal."""
+    host.go_on_from_failures()
+    trace: Recording[Any] = _Trace(host, key, name)
+
+    async def open_unless_failed() -> tuple[Journal, Step[Any]]:
+        if (earlier := host.run.journal.latest.get(trace.path)) and "error" in earlier:
+            trace.fail_again(earlier)
+        return await opening()
+
+    def note_outcome(task: "asyncio.Task[Any]") -> None:
+        if host.is_open and not task.cancelled() and isinstance(error := task.exception(), Exception):
+            _note_failure(host, Failure(trace, error, trace))
+
+    run = Run(run_id, name, open_unless_failed)
+    run.task.add_done_callback(note_outcome)
+    return run
+
+
+class _Trace(Recording[None]):
+    kind = "step"
+    replayable = True
+
+    def __init__(self, host: Scope, key: str, label: str) -> None:
+        self.run, self.parent, self.path, self.label, self.charges = host.run, host, host.path_of(key), label, []
+
+
+def _note_failure(host: Scope, failure: Failure) -> None:
+    if not isinstance(failure.error, CheckpointError | HumanFeedbackPending):
+        host.failed_guests = [*host.failed_guests, failure]
+
+
+async def _on_loop_of(host: Scope, step: Step[Any]) -> Any:
+    from crewrt.runtime.jobs import outcome
+
+    async def join() -> Any:
+        return await outcome(Guest(host, step))
+
+    if step.own_reader is not None:
+        raise ConfigurationError("A stream can't be read on another event loop than its run's. Make the caller async.")
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(join(), host.run.loop))
