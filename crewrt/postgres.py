@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -98,7 +99,7 @@ class Database:
         deadline, delay = time.monotonic() + self.patience, 0.02
         while True:
             try:
-                return await attempt()
+                return await _noticing_loss(attempt)
             except (asyncpg.PostgresError, asyncpg.InterfaceError, *lost) as error:
                 is_closed = type(error) is asyncpg.InterfaceError and re.search("closed|released", str(error))
                 if not (is_closed or isinstance(error, passing)):
@@ -168,6 +169,16 @@ class Database:
                 "reads. Upgrade crewrt to open it. Nothing in it was changed."
             )
         return version
+
+
+async def _noticing_loss(attempt: Callable[[], Awaitable[T]]) -> T:
+    try:
+        return await attempt()
+    except TypeError as error:
+        # From Python 3.12, asyncio raises this when a batch is written to a socket that has just closed.
+        if traceback.extract_tb(error.__traceback__)[-1].name == "writelines":
+            raise ConnectionResetError("the connection was closed") from None
+        raise
 
 
 async def _nothing_to_reset(connection: Connection) -> None:
