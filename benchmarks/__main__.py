@@ -53,6 +53,7 @@ FEATURES = {
     "command_run": [],
 }
 ENTRANTS = HEADLINE | {name: ["crewrt", *peers] for name, peers in FEATURES.items()}
+REPEATS = {"loop": 3, "stream": 3, "durable": 3, "flow": 3, "cold": 7}
 TIME_LIMIT = 150
 LONG = 20
 """A measurement that takes longer than this many seconds is not repeated."""
@@ -93,7 +94,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("workloads", nargs="*", default=list(HEADLINE), help=f"all, features, or of {list(ENTRANTS)}")
     parser.add_argument("--only", nargs="*", default=list(PEERS), choices=list(PEERS), help="the peers to run")
-    parser.add_argument("--repeats", type=int, help="by default 3, and 1 for crowd and the features")
+    parser.add_argument("--repeats", type=int, help="by default 3, 7 for cold, and 1 for crowd and the features")
     parser.add_argument("--chart", type=Path, help="draw the ratios in this SVG file")
     options = parser.parse_args()
     runtimes = [*OURS, *options.only]
@@ -116,7 +117,7 @@ def main():
             for workload in workloads:
                 entrants = [name for name in runtimes if name in ENTRANTS.get(workload, ["crewrt"])]
                 # Runtimes take turns, so that a slow minute hits them all.
-                for _ in range(options.repeats or (3 if workload in HEADLINE and workload != "crowd" else 1)):
+                for _ in range(options.repeats or REPEATS.get(workload, 1)):
                     for runtime in list(entrants):
                         started = time.monotonic()
                         figures = measure(runtime, workload, url)

@@ -64,12 +64,39 @@ async def resume(steps, checkpoint):
     assert (await agent.resume(run_id)).raw == "done"
 
 
+async def model(messages):
+    return "x" * 200
+
+
+async def chained_tasks(size, checkpoint):
+    agent, tasks = crewrt.Agent(name="Worker", llm=model), []
+    for _ in range(size):
+        tasks.append(crewrt.Task(description="Go on", agent=agent, context=tasks[-1:]))
+    crew = crewrt.Crew(tasks=tasks, checkpoint=checkpoint)
+    yield
+    assert len((await crew.kickoff()).tasks_output) == size
+
+
+async def persisted_turns(turns, checkpoint):
+    for turn in range(turns + 50):
+        if turn == turns:
+            yield
+        flow = Cycle(persistence=checkpoint)
+        await flow.kickoff({"id": "a", "until": 0, **({} if turn else {"laps": 0})})
+    assert flow.state["laps"] == turns + 50
+
+
+async def discussion_turns(discussions, checkpoint):
+    agent, session = crewrt.Agent(name="Helper", llm=model), crewrt.Session("s", store=checkpoint)
+    for number in range(discussions):
+        await agent.kickoff("Hello", session=(latest := await session.create_discussion(str(number))))
+    yield
+    for _ in range(50):
+        await agent.kickoff("Hello", session=latest)
+
+
 async def session_turns(turns, checkpoint):
     """Each turn opens the session anew, as a web service would."""
-
-    async def model(messages):
-        return "x" * 200
-
     agent = crewrt.Agent(name="Helper", llm=model)
     for turn in range(turns + 50):
         if turn == turns:
@@ -82,6 +109,9 @@ JOBS = [
     ("flow: cycle of {:,} laps", cycle, 10_000, (False, True)),
     ("flow: 50 steps on {:,} KB of state", large_state, 1000, (False, True)),
     ("50 turns on a stored session of {:,}", session_turns, 1000, (True,)),
+    ("50 turns beside {:,} discussions", discussion_turns, 300, (True,)),
+    ("50 runs on a persisted id after {:,}", persisted_turns, 1000, (True,)),
+    ("crew: {:,} tasks, each given the last one's result", chained_tasks, 1000, (False, True)),
     ("resume a run of {:,} steps", resume, 1000, (True,)),
 ]
 

@@ -29,6 +29,8 @@ _REFUSES_SCHEMA = re.compile(
 
 class HttpProvider(ABC):
     assembler: Callable[[str], Assembler]
+    always_waits = True
+    """Each call lets the event loop turn."""
     origin_suffix = ""
     """Keeps apart the opaque data of two protocols that one server speaks."""
 

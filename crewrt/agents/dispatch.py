@@ -72,7 +72,7 @@ class ToolUse(Effect[ToolOutcome]):
     async def _use(self) -> ToolOutcome:
         tool, recorded = self.tool, self.run.journal.latest
         self._check_limit()
-        was_asked = self.path_of("approval") in recorded
+        was_asked = self.run.journal.is_resumed and self.path_of("approval") in recorded
         if (was_asked or tool.requires_approval) and not held_by(self):
             from crewrt.agents.approval import seek_approval
 

@@ -52,7 +52,7 @@ class AgentRun(Step[AgentOutput]):
     file_reader: BaseTool | None = None
     calls_before = 0
     """How many tool calls had been made when the speaker took over."""
-    _holds_text = False
+    _holds_text = _holds_loop = False
     unrun_calls: Sequence[ToolCall] = ()
     _deadline: asyncio.Timeout | None = None
     _speaker: Scope
@@ -125,6 +125,7 @@ class AgentRun(Step[AgentOutput]):
                     await self._report("final", AgentStep("final", output.raw, self.role))
                 if checks or self._step_callbacks():  # they may have called models too
                     output.token_usage, output.charges = total_usage(self.charges), self.charges
+                del self._speaker  # with no cycle left, a run is freed at once and costs the collector nothing
                 return output
 
     async def _work(self) -> tuple[str, StopReason]:
@@ -189,7 +190,7 @@ class AgentRun(Step[AgentOutput]):
 
     async def call_model(self, *, with_tools: bool, chooser: LLM | None = None) -> Reply:
         """A `chooser` only picks tools: its words are neither streamed nor taken as the answer."""
-        if self.turns:
+        if self._holds_loop:
             await asyncio.sleep(0)  # replayed steps and function models never yield by themselves
         if self._deadline and self._deadline.expired():
             raise TimeoutError  # a tool swallowed the cancellation
@@ -206,7 +207,7 @@ class AgentRun(Step[AgentOutput]):
             call.output = schema_of(self.brief.output_model)
         self.turns += 1
         reply = await call.perform(self, f"llm:{call.iteration}")
-        message = reply.message()
+        message, self._holds_loop = reply.message(), not call.has_waited
         if not with_tools:
             message.pop("tool_calls", None)  # they are not run, and a call with no result can't be sent again
         if reply.tool_calls or not chooser:

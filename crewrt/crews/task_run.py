@@ -50,6 +50,7 @@ class TaskRun(Step[TaskOutput]):
             if crew.output_log_file:
                 await self._append_to_log("failed", error=str(error))
             raise
+        del self._work  # it points back here
         self.kickoff.task_outputs[task] = output
         if task.output_file or crew.task_execution_output_json_files:
             await recorded(

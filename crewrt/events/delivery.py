@@ -72,6 +72,9 @@ class Lane:
         """Wait for the calls up to `place`. Once patience has run out, nobody waits until the lane catches up."""
         if self._delivered >= place or self._stalled:
             return
+        await asyncio.sleep(0)  # quick handlers are done by now, which spares a timer
+        if self._delivered >= place:
+            return
         waiter = asyncio.get_running_loop().create_future()
         self._waiters.append((place, waiter))
         try:

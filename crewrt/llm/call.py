@@ -55,6 +55,8 @@ class ModelCall(Step[Reply]):
     usage: UsageMetrics | None = None
     """What the provider has reported of the attempt in progress."""
 
+    has_waited = False
+
     _charged: UsageMetrics | None = None
     _fingerprint: str | None = None
     _received: list[str] | None = None
@@ -159,6 +161,7 @@ class ModelCall(Step[Reply]):
 
     async def _attempt_until_answered(self, rounds: int) -> Reply:
         llm, policy = self.llm, self.policy
+        self.has_waited = getattr(llm.provider, "always_waits", False)
         listener = self if self._has_listeners() else None
         failures = overflows = 0
         while True:

@@ -172,8 +172,9 @@ class Scope:
         receivers = run.audience.receivers(cls)
         if receivers or self.observers:
             template = template_of(cls)
-            event = template.build({**template.defaults, **self.place(), **fields, "seq": run.seq, "time": time()})
-            self._deliver(receivers, self.source, event)
+            values = {**template.defaults, **self.place(), **fields}
+            values["seq"], values["time"] = run.seq, time()
+            self._deliver(receivers, self.source, template.build(values))
 
     def adopt(self, source: object, event: "events.BaseEvent") -> None:
         """Emit a user's own event as one of this step's, from any thread."""

@@ -1,6 +1,8 @@
 import asyncio
 import contextvars
+import gc
 import threading
+import weakref
 
 import pytest
 
@@ -219,3 +221,13 @@ async def test_a_tool_that_awaits_something_cancelled_has_merely_failed():
 
     output = await agent(ScriptedLLM([ToolCall("wait"), "done"]), wait).kickoff("Go")
     assert tool_results(output.messages) == ["Error: CancelledError"]
+
+
+async def test_a_finished_run_is_freed_without_the_collector():
+    gc.disable()
+    try:
+        output = weakref.ref(await crew(agent(ScriptedLLM([ADD, "3"]), add)).kickoff())
+        await asyncio.sleep(0)
+        assert output() is None
+    finally:
+        gc.enable()
