@@ -9,6 +9,7 @@ from crewrt.agents.output import AgentOutput, StopReason
 from crewrt.agents.structured import parse_answer
 from crewrt.errors import LLMRefusalError, NoAnswerError, OutputValidationError
 from crewrt.llm.messages import Reply
+from crewrt.runtime.step import Step
 from crewrt.usage import total_usage
 
 if TYPE_CHECKING:
@@ -32,11 +33,8 @@ def give_up(work: "AgentRun", why: str) -> NoReturn:
 
 async def shaped(work: "AgentRun", text: str, reason: StopReason) -> AgentOutput:
     """Validate the answer if a structure was asked for, and ask again a bounded number of times."""
-    if work.cast.task and reason == "answer" and not text.strip():  # in a chat, silence can be an answer
-        work.send_back(prompts.ANSWER_NOW)
-        text, reason = answer_in(work, await work.call_model(with_tools=False), reason)
-        if not text.strip():
-            give_up(work, "gave an empty answer twice. Make the task clearer, or use another model.")
+    if work.cast.task:  # in a chat, silence can be an answer, and the reader sees where one breaks off
+        text, reason = await _whole(work, text, reason)
     model = work.brief.output_model
     retries = 0
     while True:
@@ -55,6 +53,48 @@ async def shaped(work: "AgentRun", text: str, reason: StopReason) -> AgentOutput
         work.send_back(prompts.FIX_STRUCTURE.format(problem=problem))
         reply = await work.call_model(with_tools=False)
         text, reason = answer_in(work, reply, "answer" if reason == "length" else reason)
+
+
+async def _whole(work: "AgentRun", text: str, reason: StopReason) -> tuple[str, StopReason]:
+    was_empty = False
+    while True:
+        if reason == "answer" and not text.strip():
+            if was_empty:
+                give_up(work, "gave an empty answer twice. Make the task clearer, or use another model.")
+            was_empty = True
+            work.send_back(prompts.ANSWER_NOW)
+        elif reason == "length" and not work.brief.output_model and not await _Cut(work, text).is_kept():
+            work.send_back(prompts.ANSWER_IN_FULL)
+        else:
+            return text, reason
+        text, reason = answer_in(work, await work.call_model(with_tools=False), "answer")
+
+
+class _Cut(Step[bool]):
+    """Only a cut that was asked for is kept. Any other fails the run, and its resume asks the model again."""
+
+    kind = "step"
+    label = "cut"
+    replayable = True
+
+    def __init__(self, work: "AgentRun", text: str) -> None:
+        self._work, self._text = work, text
+
+    async def is_kept(self) -> bool:
+        return await self.perform(self._work, f"cut:{self._work.turns - 1}")
+
+    async def execute(self) -> bool:
+        work = self._work
+        if self.path in self.run.journal.latest:
+            return False
+        if work.llm.max_tokens is not None:
+            return True
+        self.record("pause")
+        raise OutputValidationError(
+            f"The token limit of {work.llm.model} cut off the answer of agent {work.role!r}. Split the task, or set "
+            "the LLM's max_tokens: an answer that your own limit cuts is kept. A checkpointed run can then be resumed.",
+            raw=self._text,
+        )
 
 
 async def structure_of(work: "AgentRun", text: str) -> Any:

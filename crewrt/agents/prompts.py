@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from crewrt.agents.agent import Agent
 
 ANSWER_NOW = "No more tools can be used. Give your best final answer now, from what you have."
+ANSWER_IN_FULL = "The token limit cut that answer off. Give it again, from its start to its end."
 FIX_STRUCTURE = "That answer does not match the JSON Schema: {problem}. Reply with the corrected JSON and nothing else."
 USE_FEEDBACK = "A person reviewed your answer and said:\n{feedback}\n\nGive the full, revised answer."
 USE_MARKDOWN = "Format the answer in Markdown, with headings, lists and code blocks where they help."

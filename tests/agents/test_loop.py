@@ -6,8 +6,14 @@ import weakref
 
 import pytest
 
-from crewrt import Agent, FatalToolError, ToolContext, tool
-from crewrt.errors import ConfigurationError, ExecutionTimeoutError, LLMRefusalError, NoAnswerError
+from crewrt import Agent, CheckpointConfig, FatalToolError, ToolContext, tool
+from crewrt.errors import (
+    ConfigurationError,
+    ExecutionTimeoutError,
+    LLMRefusalError,
+    NoAnswerError,
+    OutputValidationError,
+)
 from crewrt.testing import Reply, ScriptedLLM, ToolCall
 from tests.builders import agent, chunks_of, crew, tool_results
 from tests.model_server import Chat
@@ -151,8 +157,24 @@ async def test_a_refusal_or_a_spent_limit_is_not_an_empty_success(reply, error):
 
 async def test_an_answer_that_the_limit_cut_short_says_so():
     assert (await agent(ScriptedLLM([Reply("Hal", finish_reason="length")])).kickoff("Go")).stop_reason == "length"
-    team = crew(agent(ScriptedLLM([Reply("Hal", finish_reason="length"), "Whole"])), "First", "Second")
-    assert (await team.kickoff()).stop_reason == "length"
+
+
+async def test_a_task_passes_on_a_cut_answer_only_if_the_limit_was_the_users(server, tmp_path):
+    def team(**settings):
+        return crew(agent(server.llm(**settings)), "First", "Second", checkpoint=CheckpointConfig(tmp_path / "runs.db"))
+
+    server.script(Chat("Hal", finish="length"), Chat("Done"))
+    assert (await team(max_tokens=1).kickoff(run_id="capped")).stop_reason == "length"
+    assert (await team().resume("capped")).tasks_output[0].raw == "Hal"
+
+    server.script(Chat("Hal", finish="length"), Chat("Half and half"), Chat("Done"))
+    with pytest.raises(OutputValidationError, match="max_tokens") as raised:
+        await team().kickoff(run_id="cut")
+    assert raised.value.raw == "Hal"
+    for _ in range(2):
+        output = await team(max_tokens=9000).resume("cut")
+        assert ([task.raw for task in output.tasks_output], output.stop_reason) == (["Half and half", "Done"], "answer")
+    assert len(server.requests) == 5
 
 
 async def test_result_as_answer_ends_the_work_unless_the_tool_failed():
