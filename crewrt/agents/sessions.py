@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from crewrt.agents.discussions import MAIN, Discussion
 from crewrt.agents.session_data import SessionData, empty
+from crewrt.agents.session_writes import note_write
 from crewrt.definition import checked_id
 from crewrt.errors import ConfigurationError
 from crewrt.llm.messages import Message
@@ -27,6 +28,8 @@ class Session:
         self._shared = SessionData(self.id, self.store)
         self._identity = self.id if self.store else os.urandom(8).hex()
         self._of_discussions: dict[str, SessionData] = {}
+        self._written_at: dict[str, int] = {}
+        """When a tool last wrote each key, so that a replayed tool undoes nothing later."""
         self._agents: dict[str, Any] = {}
         """The active agent of each discussion, where this process knows the object."""
 
@@ -74,13 +77,16 @@ class Session:
 
     async def set(self, key: str, value: Any) -> None:
         await self._shared.change(lambda data: data["state"].update({key: value}))
+        note_write(self, key)
 
     async def update(self, key: str, change: Callable[[Any], Any], default: Any = None) -> None:
         """Set a value from the present one, with no other write in between. `change` may be called more than once."""
         await self._shared.change(lambda data: data["state"].update({key: change(data["state"].get(key, default))}))
+        note_write(self, key)
 
     async def delete(self, key: str) -> None:
         await self._shared.change(lambda data: data["state"].pop(key, None))
+        note_write(self, key)
 
     async def reset_usage(self) -> None:
         await self._shared.change(lambda data: data["spent"].clear())
@@ -91,7 +97,10 @@ class Session:
         for discussion in self.discussions:
             if discussion._home is not self._shared:
                 await discussion._erase(discussion._home)
+        keys = list(self._shared.data["state"])
         await self._shared.change(lambda data: data.update(empty()))
+        for key in keys:
+            note_write(self, key)
 
     async def create_discussion(self, name: str, description: str = "", *, starting_agent: Any = None) -> Discussion:
         """Pass the result to kickoff as its `session`."""

@@ -10,6 +10,7 @@ from crewrt.agents.brief import with_notes
 from crewrt.agents.discussions import Discussion, within_window
 from crewrt.agents.output import AgentOutput
 from crewrt.agents.session_data import count_usage
+from crewrt.agents.session_writes import SessionWrites
 from crewrt.agents.sessions import Session
 from crewrt.errors import CheckpointError, ConfigurationError
 from crewrt.llm.messages import Message, as_messages
@@ -69,6 +70,7 @@ async def turn_in(scope: Scope, given: Any) -> AsyncIterator[Turn]:
 
     async with AsyncExitStack() as stack:
         key = scope.turn_key = session.id, discussion.id
+        scope.turn_ledger = None if session.store else SessionWrites(session, scope)
         if not any(outer.turn_key == key for outer in scope.lineage() if outer is not scope):
             await stack.enter_async_context(session._shared.turn_at(discussion.id))  # a turn sees the one before it
         is_made_anew = not session._is_named and "/" in scope.path  # by code that a resume runs again

@@ -13,7 +13,7 @@ from crewrt.errors import ConfigurationError, ResumeMismatchError
 from crewrt.flow.changes import Change, Path, applied, differences, name_of, pack_changes, unpack_changes
 from crewrt.flow.redoing import anchor_of, as_count, fits, list_edits, redo_change
 from crewrt.runtime.copies import TOO_DEEP
-from crewrt.runtime.recording import Recording
+from crewrt.runtime.recording import Recording, replayable_below
 from crewrt.runtime.scope import Scope
 from crewrt.threads import running_loop
 
@@ -136,13 +136,7 @@ class InnerWrites:
                 self._entries.setdefault(writer, {})[entry[0]] = entry
 
     def _replayable_around(self, scope: Scope) -> Writers:
-        steps: Writers = []
-        for outer in scope.lineage():
-            if outer is self._method:
-                break
-            if isinstance(outer, Recording) and outer.replayable:
-                steps.append(outer)
-        return steps
+        return replayable_below(self._method.path, scope)
 
     def _saved_under(self, parent: str) -> list[Entry]:
         if self._saved is None:

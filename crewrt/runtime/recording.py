@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from crewrt.errors import ResumeMismatchError
@@ -30,7 +31,7 @@ class Recording(Scope, Generic[T]):
     for_whom: str | None = None
     """On a kickoff that user code starts, a digest of its options that are never stored, such as `context`."""
     ledgers: Mapping[str, Ledger] = {}
-    """Of each flow method around it whose state it has used, by path."""
+    """Of each flow method or turn around it whose state it has used, by path."""
 
     def fingerprint(self) -> str | None:
         """A digest of the step's input, asked for only when the run is checkpointed."""
@@ -58,8 +59,9 @@ class Recording(Scope, Generic[T]):
         value: T = fields["value"]
         return value if self.run.journal.claim is None else self.decode(value)
 
-    def ledger(self) -> Ledger:
-        raise ResumeMismatchError(f"Step {self.path!r} was a flow's method when this run was saved.", path=self.path)
+    def ledger(self) -> Ledger | None:
+        """A stored session needs none."""
+        return self.turn_ledger
 
     def dump_effects(self) -> dict[str, Any]:
         """The fields of a record, besides `value`, from which `load_result` gets back what the step has done."""
@@ -79,8 +81,8 @@ class Recording(Scope, Generic[T]):
         is_stored = self.run.journal.claim is not None
         self.charge([(model, UsageMetrics(**counts)) for model, counts in usage] if is_stored else usage)
         for outer in self.lineage() if writes else ():
-            if isinstance(outer, Recording) and outer.path in writes:
-                outer.ledger().redo(self, writes[outer.path])
+            if isinstance(outer, Recording) and outer.path in writes and (ledger := outer.ledger()):
+                ledger.redo(self, writes[outer.path])
 
     def _checked_fingerprint(self) -> str | None:
         return self.known_fingerprint if self.run.journal.claim is None else self.fingerprint()
@@ -108,6 +110,12 @@ class Recording(Scope, Generic[T]):
             self.is_open = False
             self._load_effects(record)
             raise error
+
+
+def replayable_below(path: str, scope: Scope) -> list[Recording[Any]]:
+    """From `scope` up to the step at `path`, those that a resume would not run again."""
+    inside = takewhile(lambda outer: outer.path != path, scope.lineage())
+    return [step for step in inside if isinstance(step, Recording) and step.replayable]
 
 
 @dataclass(eq=False, repr=False)

@@ -15,7 +15,7 @@ from crewrt.usage import Charge
 
 if TYPE_CHECKING:
     from crewrt.events.registry import Receivers
-    from crewrt.runtime.recording import Failure
+    from crewrt.runtime.recording import Failure, Ledger
     from crewrt.runtime.run import Run
 
 TextKind = Literal["text", "reasoning"]
@@ -104,6 +104,8 @@ class Scope:
     """Its code has started guests from other tasks than that."""
     turn_key: Any = None
     """The discussion in which it is taking a turn."""
+    turn_ledger: "Ledger | None" = None
+    """Of that turn, if its session is in memory."""
     child_keys: dict[str, int] | None = None
     """Those that `keys.next_key` has given out, and for each name the lowest number that may be free."""
     contexts: dict[int, tuple[Any, str]] | None = None

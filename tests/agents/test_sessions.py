@@ -16,7 +16,7 @@ from crewrt import (
     aclose,
     tool,
 )
-from crewrt.errors import CheckpointError, ConfigurationError
+from crewrt.errors import CheckpointError, ConfigurationError, ResumeMismatchError
 from crewrt.testing import ScriptedLLM, ToolCall
 from tests.builders import agent, crew, python
 from tests.model_server import Chat
@@ -168,6 +168,53 @@ async def test_a_turn_is_added_when_it_finishes_and_only_once(session, checkpoin
 
     assert contents(await session().main.transcript()) == ["Go", "", "ok", "done"]
     assert (await session().load()).token_usage.successful_requests == 3
+
+
+@pytest.mark.parametrize("saved", [True, False])
+@pytest.mark.parametrize("in_crew", [True, False])
+async def test_what_tools_set_in_a_session_in_memory_comes_back_on_resume(checkpoint, saved, in_crew):
+    async def add(context: ToolContext, number: int):
+        await asyncio.sleep(0.02 / number)
+        await context.session.update("cart", lambda cart: [*cart, date(2030, 1, number)], [])
+        await context.session.delete("empty")
+
+    @tool(requires_approval=True)
+    async def pay(context: ToolContext):
+        return len(await context.session.get("cart")), await context.session.get("empty")
+
+    async def opened():
+        session = Session("s")
+        await session.set("empty", True)
+        return session
+
+    calls = [ToolCall("add", {"number": number}) for number in (1, 2, 3)]
+    helper = agent(ScriptedLLM([calls, ToolCall("pay"), ToolCall("pay"), "done"]), add, pay)
+    shop, first, second = crew(helper) if in_crew else helper, await opened(), await opened()
+    shop.checkpoint = checkpoint if saved else None
+    with pytest.raises(HumanFeedbackPending) as paused:
+        await shop.kickoff({} if in_crew else "Go", session=first)
+    with pytest.raises(HumanFeedbackPending) as again:
+        await shop.resume(paused.value, {paused.value.requests[0].id: True}, session=second)
+    assert await second.get("cart") == await first.get("cart")
+
+    await second.set("cart", ["changed while it waited"])
+    output = await shop.resume(again.value, {again.value.requests[0].id: True}, session=second)
+    results = (output.tasks_output[0] if in_crew else output).tool_results
+    assert [each.result for each in results[3:]] == ["[3,null]", "[1,null]"]
+
+
+async def test_a_resume_names_the_session_key_that_it_cannot_bring_back(checkpoint):
+    async def connect(context: ToolContext):
+        await context.session.set("client", object())
+
+    helper = agent(ScriptedLLM([ToolCall("connect"), LLMError("down"), "done"]), connect, checkpoint=checkpoint)
+    with pytest.raises(LLMError):
+        await helper.kickoff("Go", session=Session("s"), run_id="r")
+    session = Session("s")
+    with pytest.raises(ResumeMismatchError, match="'client'"):
+        await helper.resume("r", session=session)
+    await session.set("client", object())
+    assert (await helper.resume("r", session=session)).raw == "done"
 
 
 async def test_a_session_totals_usage_and_cost_until_reset(session, server):
