@@ -70,6 +70,7 @@ class LLMCallHookContext(HookContext):
 class ToolCallHookContext(HookContext):
     tool: Any
     tool_name: str
+    """As the model sees it, such as `delete_file`. It also equals the declared name, but does not hash like it."""
     tool_input: dict[str, Any]
     tool_result: str | None = None
 
@@ -204,11 +205,14 @@ def _is_method(hook: Hook) -> bool:
 def _names(names: str | Iterable[str] | None) -> frozenset[str] | None:
     if names is None:
         return None
-    return frozenset(name.strip().casefold() for name in ([names] if isinstance(names, str) else names))
+    return frozenset(name.strip() for name in ([names] if isinstance(names, str) else names))
 
 
 def _admits(wanted: frozenset[str] | None, names: Iterable[str | None]) -> bool:
-    return wanted is None or any(name.strip().casefold() in wanted for name in names if name)
+    # A tool's name has an equality of its own, which knows its other spellings.
+    return wanted is None or any(
+        name == each or name.strip().casefold() == each.casefold() for name in names if name for each in wanted
+    )
 
 
 before_llm_call = HookPoint("before_llm_call", "before_model")

@@ -229,3 +229,20 @@ async def test_a_result_that_waits_for_a_person_is_saved_while_its_siblings_go_o
                 paused = (await RuntimeState.load(checkpoint, "r")).records
                 break
     assert [record["held"]["value"]["text"] for record in paused if "held" in record] == ["paid"]
+
+
+@pytest.mark.parametrize("declared", ["Delete File", "DeleteFile", "delete_file"])
+@pytest.mark.parametrize("spelt", ["Delete File", "DeleteFile", "delete_file"])
+@pytest.mark.parametrize(
+    "guard",
+    [
+        lambda name: before_tool_call(lambda context: context.tool_name != name),
+        lambda name: before_tool_call(lambda context: context.tool_name not in [name]),
+        lambda name: before_tool_call(tools=[name])(lambda context: False),
+    ],
+)
+async def test_a_guard_may_spell_a_tools_name_either_way(declared, spelt, guard):
+    guard(spelt)
+    llm = ScriptedLLM([[ToolCall("delete_file"), ToolCall("read_file")], "done"])
+    helper = agent(llm, tool(lambda: "deleted", name=declared), tool(lambda: "read", name="Read File"))
+    assert tool_results((await helper.kickoff("Go")).messages) == ["Error: This call was blocked by a hook.", "read"]

@@ -3,11 +3,13 @@
 import json
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
+from hashlib import sha256
 from inspect import ismethod
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
 from crewrt.errors import ConfigurationError
+from crewrt.runtime.values import describe_value
 
 if TYPE_CHECKING:
     from crewrt.agents.tools import BaseTool
@@ -59,13 +61,21 @@ class InMemoryToolCache:
         return True  # an empty cache is still a cache
 
 
+def check_caching(given: Any) -> Any:
+    if isinstance(given, bool | InMemoryToolCache | None):
+        return given
+    raise ConfigurationError("A cache is True, False or an InMemoryToolCache.")
+
+
 def cache_for(tool: "BaseTool", scope: "Scope") -> InMemoryToolCache | None:
     """One that the user shares, or else the run's own, if anyone asks for caching and nobody forbids it."""
     agent, crews = scope.cast.agent, getattr(scope.cast.crew, "cache", None)
     if not (tool.cache or tool.cache_function or crews or agent.cache_handler or agent.cache is not True):
         return None
     choices = (tool.cache, agent.cache_handler, agent.cache, crews)
-    if any(choice is False for choice in choices) or tool.requires_approval:
+    # Nothing validates a tool's field once it is assigned to or redeclared, so any other value counts as False.
+    allowed = all(choice is True or isinstance(choice, InMemoryToolCache | None) for choice in choices)
+    if not allowed or tool.requires_approval:
         return None
     if shared := next((choice for choice in choices if isinstance(choice, InMemoryToolCache)), None):
         return shared
@@ -82,6 +92,19 @@ def identity_of(tool: "BaseTool") -> Hashable:
     attributes = vars(tool).keys() - type(tool).model_fields.keys() - vars(BaseTool).keys()
     has_hidden_state = attributes or tool.__pydantic_private__ or tool.__pydantic_extra__
     return tool.spec.name, type(tool), _comparable(own), _Same(tool) if has_hidden_state else None
+
+
+def digest_of(keywords: dict[str, Any], arguments: Mapping[str, Any]) -> dict[str, str]:
+    """Stands for a call's validated `keywords`. It is a digest because it is stored, and a default may be a secret."""
+    # Two objects can look alike and yet differ, so for those the arguments as given must match too.
+    call = keywords if _is_plain(keywords) else [describe_value(keywords), arguments]
+    return {"sha256": sha256(json.dumps(call, sort_keys=True, default=str).encode()).hexdigest()}
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _is_plain(item) for key, item in value.items())
+    return all(map(_is_plain, value)) if type(value) is list else type(value) in (str, int, float, bool, type(None))
 
 
 def _comparable(value: Any) -> Hashable:

@@ -9,10 +9,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from crewrt import events, hooks
-from crewrt.agents.cache import InMemoryToolCache, cache_for, identity_of
+from crewrt.agents.cache import InMemoryToolCache, cache_for, digest_of, identity_of
 from crewrt.agents.context import ToolContext
 from crewrt.agents.results import LONGEST_RESULT, ToolOutcome, as_text, outcome_of
-from crewrt.agents.signatures import legal_name
+from crewrt.agents.signatures import ToolName, legal_name
 from crewrt.agents.tools import BaseTool
 from crewrt.definition import list_problems
 from crewrt.errors import FatalError, HookAborted, HumanFeedbackPending
@@ -92,7 +92,10 @@ class ToolUse(Effect[ToolOutcome]):
 
     async def _obtain(self) -> ToolOutcome:
         cache = self._cache = cache_for(self.tool, self)
-        cached = cache.read(identity_of(self.tool), self.arguments) if cache else None
+        cached = None
+        if cache:
+            self._digest = digest_of(self._keywords, self.arguments)  # before the tool can change them
+            cached = cache.read(identity_of(self.tool), self._digest)
         self._from_cache = cached is not None
         result = await self.act_once(self.arguments) if cached is None else cached
         return result if isinstance(result, ToolOutcome) else ToolOutcome(as_text(result))
@@ -125,8 +128,8 @@ class ToolUse(Effect[ToolOutcome]):
             return  # what a tool made of one user's context must not serve another
         wants_kept = self.tool.cache_function
         if not wants_kept or await call_user(wants_kept, dict(self.arguments), result):
-            cache.add(identity_of(self.tool), self.arguments, outcome.text)
-            outcome.cached_as = self.arguments if cache is self.run.tool_cache else None
+            cache.add(identity_of(self.tool), self._digest, outcome.text)
+            outcome.cached_as = self._digest if cache is self.run.tool_cache else None
 
     def on_pause(self, began: float) -> None:
         if self.held:
@@ -177,14 +180,14 @@ class ToolUse(Effect[ToolOutcome]):
             self._accept(answer["arguments"])
 
     def _hooks(self, point: hooks.HookPoint) -> Sequence[hooks.Hook]:
-        return point.hooks_for(self.cast.agent, self.cast.names.get("agent_role"), (self.label, self.tool.name))
+        return point.hooks_for(self.cast.agent, self.cast.names.get("agent_role"), self.tool._hook_names)
 
     async def _consult(
         self, point: hooks.HookPoint, chain: Sequence[hooks.Hook], result: str | None
     ) -> hooks.ToolCallHookContext:
-        arguments = deepcopy(self.arguments)
+        name, arguments = ToolName(self.label), deepcopy(self.arguments)
         context = hooks.ToolCallHookContext(
-            **self.hook_fields(), tool=self.tool, tool_name=self.label, tool_input=arguments, tool_result=result
+            **self.hook_fields(), tool=self.tool, tool_name=name, tool_input=arguments, tool_result=result
         )
         try:
             await point.run(chain, context)

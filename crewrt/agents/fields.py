@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 
-from crewrt.agents.cache import InMemoryToolCache
+from crewrt.agents.cache import check_caching
 from crewrt.definition import Identified
 from crewrt.errors import ConfigurationError
 from crewrt.files import file_refs
@@ -28,12 +28,6 @@ def _check_model(given: Any) -> Any:
     if given is not None and not isinstance(given, str):  # a name may still be registered later
         as_llm(given)
     return given
-
-
-def _check_caching(given: Any) -> Any:
-    if isinstance(given, bool | InMemoryToolCache | None):
-        return given
-    raise ConfigurationError("A cache is True, False or an InMemoryToolCache.")
 
 
 def _check_guardrails(given: Any) -> list[Any]:
@@ -84,7 +78,7 @@ def _as_knowledge_config(given: Any) -> Any:
 
 
 ModelChoice = Annotated[Any, AfterValidator(_check_model), Field(repr=False, exclude=True)]
-Caching = Annotated[Any, AfterValidator(_check_caching), Field(repr=False)]
+Caching = Annotated[Any, AfterValidator(check_caching), Field(repr=False)]
 InputFiles = Annotated[dict[str, Any], BeforeValidator(file_refs), Field(repr=False)]
 Callback = Annotated[Callable[..., Any] | None, Field(repr=False)]
 
@@ -159,7 +153,7 @@ class Guarded(Identified):
 
     guardrail: Annotated[Any, AfterValidator(lambda given: _check_guardrails(given) and given)] = None
     guardrails: Annotated[list[Any], BeforeValidator(_check_guardrails)] = []
-    """A chain. It takes the place of `guardrail`."""
+    """A chain, which runs after `guardrail`."""
     guardrail_max_retries: int = Field(default=3, ge=0, alias="max_retries")
     input_files: InputFiles = {}
 
@@ -167,4 +161,6 @@ class Guarded(Identified):
     def guardrail_chain(self) -> list[tuple[Any, int]]:
         if not (self.guardrail or self.guardrails):
             return []
-        return [(each, self.guardrail_max_retries) for each in self.guardrails or _check_guardrails(self.guardrail)]
+        first = one_or_more(self.guardrail or None)
+        chain = [*first, *(each for each in self.guardrails if each not in first)]
+        return [(each, self.guardrail_max_retries) for each in chain]

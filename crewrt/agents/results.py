@@ -19,7 +19,7 @@ class ToolOutcome:
     effects: dict[str, Any] | None = None
     """What its `Result` asked for, such as another `agent` or more `context`."""
     cached_as: dict[str, Any] | None = None
-    """The arguments under which the run's own cache has it, so that a resume can fill that again."""
+    """The digest under which the run's own cache has it, so that a resume can fill that again."""
 
 
 def outcome_of(result: Any) -> ToolOutcome:

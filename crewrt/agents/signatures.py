@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 
 from crewrt.agents.context import ToolContext
 from crewrt.errors import ConfigurationError
+from crewrt.threads import call_user
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +38,15 @@ def signature_of(function: Callable[..., Any], descriptions: Mapping[str, str] |
     if is_bound not in known:
         known[is_bound] = _inspect(function, {})
     return known[is_bound]
+
+
+async def call_with_leading(function: Callable[..., Any], *args: Any) -> Any:
+    """Call user code with as many of the arguments as it takes."""
+    with suppress(ValueError):  # some built-ins have no signature
+        kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+        if Parameter.VAR_POSITIONAL not in kinds:
+            args = args[: sum(kind <= Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)]
+    return await call_user(function, *args)
 
 
 def context_parameter(function: Callable[..., Any]) -> str | None:
@@ -156,3 +166,16 @@ def legal_name(name: str) -> str:
     if lost_letters or not legal or len(legal) + legal[0].isdigit() > 64:
         legal = f"{legal[:54] or 'tool'}_{sha256(name.encode()).hexdigest()[:8]}"
     return f"_{legal}" if legal[0].isdigit() else legal
+
+
+class ToolName(str):
+    """A legal name that equals every name that becomes it, so that a guard may spell it as it was declared."""
+
+    __slots__ = ()
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and str(self) in (str(other), legal_name(other))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other

@@ -5,11 +5,20 @@ from functools import cached_property
 from inspect import isroutine
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from crewrt.agents.cache import check_caching
 from crewrt.agents.context import ToolContext
 from crewrt.agents.foreign import foreign_fields
-from crewrt.agents.signatures import ALIASED, as_json_schema, context_parameter, legal_name, model_for, signature_of
+from crewrt.agents.signatures import (
+    ALIASED,
+    ToolName,
+    as_json_schema,
+    context_parameter,
+    legal_name,
+    model_for,
+    signature_of,
+)
 from crewrt.definition import Definition
 from crewrt.errors import ConfigurationError
 from crewrt.llm.messages import Schema
@@ -45,7 +54,7 @@ class BaseTool(Definition):
     requires_approval: bool | Callable[..., Any] = False
     """Or a predicate, which takes either the arguments that it names or one dict of them all."""
     approval_message: str | None = None
-    cache: Any = None
+    cache: Annotated[Any, AfterValidator(check_caching)] = None
     """True keeps its results for the length of a run, an `InMemoryToolCache` across runs, and False never."""
     cache_function: Callable[..., Any] | None = None
     """`function(arguments, result)` says whether to keep a result. Having one turns caching on."""
@@ -71,6 +80,10 @@ class BaseTool(Definition):
         given = self.args_schema
         parameters = as_json_schema(given) if isinstance(given, dict) else schema_of(self._arguments).parameters
         return Schema(legal_name(self.name), self.description, parameters)
+
+    @cached_property
+    def _hook_names(self) -> tuple[str, str]:
+        return ToolName(self.spec.name), self.name
 
     @cached_property
     def _arguments(self) -> type[BaseModel]:
@@ -99,17 +112,24 @@ class BaseTool(Definition):
             keywords = {aliases.get(name, name): value for name, value in keywords.items()}
         return {**keywords, **model.__pydantic_extra__} if model.__pydantic_extra__ else keywords
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Like `arun`, but sync or async as its function is."""
+        return self.function(**self._keywords_for(args, kwargs))
+
     async def arun(self, /, *args: Any, **arguments: Any) -> Any:
         """Call it yourself, with validated arguments and no approval, hooks or limits."""
-        keywords = self.validate_arguments(
-            {**dict(zip(self.spec.parameters["properties"], args, strict=False)), **arguments}
-        )
-        if self.context_parameter:
-            keywords[self.context_parameter] = ToolContext.get()
-        return await call_user(self.function, **keywords)
+        return await call_user(self.function, **self._keywords_for(args, arguments))
 
     def run(self, /, *args: Any, **arguments: Any) -> Any:
         return block_on(lambda: self.arun(*args, **arguments), "tool.arun")
+
+    def _keywords_for(self, args: Iterable[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        keywords = self.validate_arguments(
+            {**dict(zip(self.spec.parameters["properties"], args, strict=False)), **named}
+        )
+        if self.context_parameter:
+            keywords[self.context_parameter] = ToolContext.get()
+        return keywords
 
     def __repr_args__(self) -> Iterable[tuple[str | None, Any]]:
         yield "name", self.name  # a subclass's fields may hold keys

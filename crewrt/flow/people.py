@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from crewrt import events
 from crewrt.agents.results import as_text
+from crewrt.agents.signatures import call_with_leading
 from crewrt.errors import HumanFeedbackPending
 from crewrt.flow.decorators import FeedbackSettings
 from crewrt.flow.persistence import flow_id_of
@@ -19,7 +20,6 @@ from crewrt.llm.messages import Message
 from crewrt.llm.model import as_llm
 from crewrt.runtime.answers import HumanRequest
 from crewrt.runtime.questions import Question
-from crewrt.threads import call_user
 
 if TYPE_CHECKING:
     from crewrt.flow.method import MethodRun
@@ -66,7 +66,7 @@ class PendingFeedbackContext:
 
 class HumanFeedbackProvider(Protocol):
     def request_feedback(self, context: PendingFeedbackContext, flow: Any) -> Any:
-        """Return the feedback, or raise `HumanFeedbackPending`. It may be async."""
+        """Return the feedback, or raise `HumanFeedbackPending`. It may be async, and leave out `flow`."""
 
 
 @dataclass
@@ -103,7 +103,7 @@ class Input(Question):
         if provider is None:
             return await super().consult(request)
         ask = getattr(provider, "request_input", provider)
-        response = await call_user(ask, request.message, self._flow, request.metadata or None)
+        response = await call_with_leading(ask, request.message, self._flow, request.metadata or None)
         return response if isinstance(response, InputResponse | Mapping) else InputResponse(response)
 
     def emit_started(self) -> None:
@@ -135,7 +135,8 @@ class Review(Question):
         if self._provider is None:
             return await super().consult(request)
         self._context.message = request.message
-        return await call_user(getattr(self._provider, "request_feedback", self._provider), self._context, self._flow)
+        ask = getattr(self._provider, "request_feedback", self._provider)
+        return await call_with_leading(ask, self._context, self._flow)
 
 
 def context_for(flow: Any, method_name: str, output: Any, settings: FeedbackSettings) -> PendingFeedbackContext:

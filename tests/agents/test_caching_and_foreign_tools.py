@@ -1,10 +1,13 @@
+from datetime import date
 from functools import partial
 from itertools import count
+from typing import Annotated, Any
 
 import pytest
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, Field, SecretStr
 
 from crewrt import BaseTool, InMemoryToolCache, ToolContext, tool
+from crewrt.errors import ConfigurationError
 from crewrt.testing import ScriptedLLM, ToolCall
 from tests.builders import agent, crew, tool_results
 
@@ -37,6 +40,51 @@ def counter(**options):
 async def test_results_are_cached_only_on_request_and_shared_only_on_purpose(on_tool, on_agent, on_crew, answers):
     team = crew(agent(twice, counter(**on_tool), **on_agent), **on_crew)
     assert [(await team.kickoff()).raw for _ in range(2)] == answers
+
+
+async def runs_for(hint, *calls):
+    """Which run of the tool served each call."""
+    numbers = count()
+
+    def look(a: hint, b: int = 1):
+        if isinstance(a, list):
+            a.clear()
+        return next(numbers)
+
+    llm = ScriptedLLM([*(ToolCall("look", call) for call in calls), "done"])
+    return "".join(tool_results((await agent(llm, tool(look, cache=True)).kickoff("Go")).messages))
+
+
+async def test_arguments_that_validate_alike_are_one_call():
+    assert await runs_for(int, {"a": 1, "b": 1}, {"a": 1}, {"a": "1"}, {"a": 1, "b": 2}) == "0001"
+
+
+class Hidden(BaseModel):
+    value: int = Field(exclude=True, repr=False)
+
+
+@pytest.mark.parametrize(
+    ("hint", "values"),
+    [
+        (Any, [1, "1", 1.0, True]),
+        (float | None, ["inf", "nan", None]),
+        (list[int], [[1], []]),
+        (SecretStr, ["x", "y"]),
+        (Hidden, [{"value": 1}, {"value": 2}]),
+        (Annotated[date | str, Field(union_mode="left_to_right")], ["2020-01-02", "datetime.date(2020, 1, 2)"]),
+    ],
+)
+async def test_calls_that_differ_never_share_a_result(hint, values):
+    assert await runs_for(hint, *[{"a": value} for value in values * 2]) == "0123"[: len(values)] * 2
+
+
+@pytest.mark.parametrize("setting", [0, "false", {"on": False}])
+async def test_a_tools_cache_setting_that_makes_no_sense_never_caches(setting):
+    with pytest.raises(ConfigurationError, match="A cache is True, False or"):
+        counter(cache=setting)
+    assigned = counter()
+    assigned.cache = setting
+    assert (await crew(agent(twice, assigned), cache=True).kickoff()).raw == "01"
 
 
 async def test_what_a_tool_made_of_one_users_context_never_serves_another():

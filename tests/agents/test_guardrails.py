@@ -114,3 +114,19 @@ async def test_an_edit_to_the_structure_reaches_the_text_and_survives_a_resume(c
     team = guarded(ScriptedLLM(['{"value": 123}']), guardrail=mask, checkpoint=checkpoint, **{option: Score})
     outputs = [await team.kickoff(run_id="r"), await team.resume("r")]
     assert [(output.raw, output["value"]) for output in outputs] == [('{"value":0}', 0)] * 2
+
+
+@pytest.mark.parametrize("listed", ["b", "ab", "ba"])
+@pytest.mark.parametrize("on_task", [True, False])
+async def test_a_single_guardrail_runs_once_and_before_the_list(listed, on_task):
+    marks = {letter: lambda output, letter=letter: (True, output.raw + letter) for letter in "ab"}
+    llm, options = ScriptedLLM(["-"]), {"guardrail": marks["a"], "guardrails": [marks[letter] for letter in listed]}
+    output = await (guarded(llm, **options).kickoff() if on_task else agent(llm, **options).kickoff("Go"))
+    assert output.raw == "-ab"
+
+
+async def test_a_guardrail_changes_the_stream_and_a_kickoff_callback_only_the_result():
+    team = guarded(ScriptedLLM(["a SECRET"]), guardrail=lambda output: (True, "a ***"))
+    team.after_kickoff_callbacks = [lambda output: output.raw + "!"]
+    chunks, result = await chunks_of(team.stream())
+    assert ([chunk.content for chunk in chunks], result) == (["a ***"], "a ***!")

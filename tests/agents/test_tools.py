@@ -167,3 +167,23 @@ async def test_a_kickoff_that_a_tool_returns_without_await_is_still_run():
 
     output = await agent(ScriptedLLM([ToolCall("ask_expert"), "ok"]), ask_expert).kickoff("Go")
     assert output.tool_results[0].result == "Bees dance."
+
+
+async def test_calling_any_tool_calls_its_function():
+    class Double(BaseTool):
+        name: str = "double"
+
+        def _run(self, number: int) -> int:
+            return number * 2
+
+    class Number(BaseModel):
+        number: int = Field(alias="n")
+
+    class Later(BaseTool):
+        name: str = "later"
+        args_schema: type[BaseModel] = Number
+
+        async def _run(self, number: int) -> int:
+            return number * 2
+
+    assert Double()(2) == await Later()(n="2") == tool(lambda number: number * 2)(2) == 4

@@ -196,3 +196,24 @@ async def test_a_plain_yes_picks_the_label_that_approves_or_asks_again(emit, def
     await flow.kickoff()
     result = await flow.resume(True)
     assert (None if isinstance(result, HumanFeedbackPending) else result.outcome) == route
+
+
+class Brief:
+    def request_feedback(self, context):
+        return "approved"
+
+    async def request_input(self, message):
+        return message
+
+
+@pytest.mark.parametrize("provider", [Brief(), lambda: "approved", lambda *given: given[1] and "approved"])
+async def test_a_provider_gets_as_many_arguments_as_it_takes(provider):
+    class Ask(Flow):
+        input_provider = provider if isinstance(provider, Brief) else staticmethod(provider)
+
+        @start()
+        async def ask_once(self):
+            return await self.ask("approved")
+
+    assert await review([], provider=provider)().kickoff() == {"text": "Bees"}
+    assert await Ask().kickoff() == "approved"
