@@ -4,7 +4,6 @@ import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from inspect import signature
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
@@ -13,10 +12,10 @@ from crewrt.agents import prompts
 from crewrt.agents.equipment import offer_files
 from crewrt.agents.output import AgentOutput, Output
 from crewrt.agents.placeholders import fill
+from crewrt.agents.signatures import call_with_leading
 from crewrt.llm.messages import Message, text_of
 from crewrt.llm.schemas import schema_of
 from crewrt.runtime.recorded import recorded
-from crewrt.threads import call_user
 
 if TYPE_CHECKING:
     from crewrt.agents.loop import AgentRun
@@ -47,6 +46,7 @@ class Brief:
     max_rounds: int | None = None
     query: str = ""
     """What memory and knowledge are searched for, if not the last user message."""
+    expected_output: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)
     """What an agent's own kickoff was given. Unlike `context`, these do not reach the agents inside it."""
 
@@ -57,12 +57,15 @@ async def system_prompt(work: "AgentRun") -> str:
     if isinstance(agent.instructions, str):
         own = fill(agent.instructions, brief.inputs)
     else:
-        context = work.cast.options.get("context", {})
-        own = str(await call_user(agent.instructions, *[context][: len(signature(agent.instructions).parameters)]))
+        own = str(await call_with_leading(agent.instructions, work.cast.options.get("context", {})))
     instructions = [*filter(None, [own.strip()]), *(work.stage.instructions() if work.stage else ())]
-    output = schema_of(brief.output_model) if brief.output_model else None
-    system = prompts.system_prompt(agent, brief.inputs, instructions, output)
-    return _render(work, agent.system_template, "System", system) if agent.system_template else system
+    if brief.output_model:
+        instructions.append(schema_of(brief.output_model).derive(prompts.ask_for_json))
+    template = agent.system_template
+    # A template with no slot stands in for the persona, and for nothing else.
+    persona = [] if template and not _slot("System").search(template) else prompts.persona(agent, brief.inputs)
+    system = "\n".join([*persona, *instructions])
+    return _render(work, template, "System", system) if template else system
 
 
 async def request(work: "AgentRun", system: str) -> list[Message]:
@@ -148,8 +151,8 @@ def _folded(system: str, messages: list[Message]) -> list[Message]:
 def _render(work: "AgentRun", template: str, slot: str, text: str) -> str:
     values = {**(work.brief.inputs or {}), **work.agent.persona(work.brief.inputs)}
     pieces = [fill(piece, values) for piece in _slot(slot).split(template)]
-    # A prompt template with no slot must not lose the task.
-    return f"{pieces[0]}\n{text}" if len(pieces) == 1 and slot == "Prompt" else text.join(pieces)
+    # A template with no slot must not lose the text.
+    return f"{pieces[0]}\n{text}" if len(pieces) == 1 and text else text.join(pieces)
 
 
 def _slot(name: str) -> re.Pattern[str]:

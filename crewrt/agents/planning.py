@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _PLAN = (
     "Make a plan of at most {max_steps} steps for this task. Do not do the task yet.\n\n{description}\n\nTools: {tools}"
 )
+_UNLESS_PLACED = {"{description}": "{description}", "{max_steps}": "Use at most {max_steps} steps."}
 _REFINE = "Improve the plan until it is ready, and give all of it again."
 _VERDICT = "End with one line that says READY, or NOT READY if the plan needs more thought."
 _DETAIL = {"low": "Keep the plan brief.", "medium": "Say what each step yields.", "high": "Say how to check each step."}
@@ -23,7 +24,7 @@ _DETAIL = {"low": "Keep the plan brief.", "medium": "Say what each step yields."
 
 @dataclass(frozen=True, kw_only=True)
 class PlanningConfig:
-    """Prompts may hold `{description}`, `{tools}`, `{max_steps}`, `{role}`, `{goal}` and `{backstory}`."""
+    """Prompts may hold `{description}`, `{expected_output}`, `{tools}`, `{max_steps}` and the agent's persona."""
 
     max_steps: int = 20
     max_attempts: int | None = 1
@@ -43,8 +44,15 @@ async def make_plan(work: "AgentRun", config: PlanningConfig, description: str, 
     attempts = config.max_attempts or 3
     tools = "; ".join(f"{name}: {tool.description}" for name, tool in work.tools.items()) or "none"
     values = work.agent.persona(work.brief.inputs)
-    values |= {"description": description, "tools": tools, "max_steps": str(config.max_steps), "expected_output": ""}
-    request = [fill(config.plan_prompt or _PLAN, values), _DETAIL[config.reasoning_effort], _VERDICT * (attempts > 1)]
+    values |= {"description": description, "tools": tools, "max_steps": str(config.max_steps)}
+    values["expected_output"] = work.brief.expected_output
+    prompt = config.plan_prompt or _PLAN
+    unplaced = [text for slot, text in _UNLESS_PLACED.items() if slot not in prompt + (config.system_prompt or "")]
+    request = [
+        fill("\n\n".join([prompt, *unplaced]), values),
+        _DETAIL[config.reasoning_effort],
+        _VERDICT * (attempts > 1),
+    ]
     messages: list[Message] = [
         {"role": "system", "content": fill(config.system_prompt, values) if config.system_prompt else system},
         {"role": "user", "content": "\n\n".join(filter(None, request))},

@@ -22,9 +22,7 @@ USE_MARKDOWN = "Format the answer in Markdown, with headings, lists and code blo
 CONTEXT_DIVIDER = "\n\n----------\n\n"
 
 
-def system_prompt(
-    agent: "Agent", inputs: Mapping[str, Any] | None, instructions: Sequence[str], output: Schema | None
-) -> str:
+def persona(agent: "Agent", inputs: Mapping[str, Any] | None) -> list[str]:
     parts = []
     if agent.role:
         parts.append(f"You are {fill(agent.role, inputs).strip()}.")
@@ -32,10 +30,7 @@ def system_prompt(
         parts.append(fill(agent.backstory, inputs).strip())
     if agent.goal:
         parts.append(f"Your goal: {fill(agent.goal, inputs).strip()}")
-    parts += instructions
-    if output:
-        parts.append(output.derive(_ask_for_json))
-    return "\n".join(parts)
+    return parts
 
 
 def load_prompt_from(paths: "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]") -> str:
@@ -63,5 +58,5 @@ def delegated_prompt(request: str, context: str) -> str:
     return f"{request}\n\nContext from the coworker who asks:\n{context}" if context else request
 
 
-def _ask_for_json(output: Schema) -> str:
+def ask_for_json(output: Schema) -> str:
     return f"Your final answer must be only JSON that matches this JSON Schema:\n{to_json(output.parameters).decode()}"

@@ -37,10 +37,19 @@ def output_path(template: str, inputs: Mapping[str, Any] | None, *, follow_links
     )
 
 
+def check_folder(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise ConfigurationError(
+            f"The output_file {path.name!r} goes in {path.parent}, but there is no such folder. "
+            "Make it first, or leave out create_directory=False."
+        )
+
+
 def write_atomically(path: Path, text: str, create_directory: bool) -> None:
     """Readers see the old file or the new one, never a part."""
     if create_directory:
         path.parent.mkdir(parents=True, exist_ok=True)
+    check_folder(path)
     draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.tmp")
     try:
         with open(draft, "x", encoding="utf-8", newline="") as stream:

@@ -44,6 +44,8 @@ class TaskRun(Step[TaskOutput]):
         if crew.output_log_file:
             await self._log("started")
         try:
+            if task.output_file and not task.create_directory:
+                await self._check_folder(task.output_file)
             work = self._work = AgentRun(self.agent, self._brief())
             output = self._as_task_output(await work.perform(self, "agent"))
         except Exception as error:
@@ -81,6 +83,7 @@ class TaskRun(Step[TaskOutput]):
             files=task.input_files,
             read_files=kickoff.files,
             query=self.description,
+            expected_output=self.expected_output,
         )
         if brief.guardrails or self.agent.guardrail_chain:
             brief.view = self._as_task_output
@@ -137,6 +140,13 @@ class TaskRun(Step[TaskOutput]):
             prompt_context=self.context,
             **fields,
         )
+
+    async def _check_folder(self, template: str) -> None:
+        """Not at kickoff, since an earlier task may make the folder."""
+        from crewrt.crews.records import check_folder, output_path
+
+        if self.path_of("output_file") not in self.run.journal.latest:  # or else a resume has nothing to write
+            await in_thread(lambda: check_folder(output_path(template, self.kickoff.inputs)))
 
     def _write_files(self, output: TaskOutput) -> None:
         from crewrt.crews.records import output_path, write_atomically

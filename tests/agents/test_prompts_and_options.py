@@ -1,6 +1,7 @@
 from datetime import datetime
 
 import pytest
+from pydantic import BaseModel
 
 from crewrt import Agent, BaseLLM, Crew, Fingerprint, LiteAgent, LiteAgentOutput, LLMError, SecurityConfig, Task
 from crewrt.testing import ScriptedLLM
@@ -98,3 +99,17 @@ async def test_a_lite_agent_on_a_base_llm(heard):
     assert isinstance(output, LiteAgentOutput)
     assert (output.raw, output.agent_role, output.usage_metrics.successful_requests) == ("from mine", "Lite", 1)
     assert heard[0].type == "lite_agent_execution_started"
+
+
+async def test_a_system_template_with_no_slot_replaces_only_the_persona():
+    class Count(BaseModel):
+        zebras: int
+
+    llm = ScriptedLLM(['{"zebras": 1}'])
+    helper = agent(llm, system_template="Be {role}.", instructions=lambda: "Never refund.", response_format=Count)
+    await helper.kickoff("Go")
+
+    system = llm.requests[0].messages[0]["content"]
+    assert system.startswith("Be Helper.\nNever refund.\n")
+    assert ("zebras" in system, "Kind." in system) == (True, False)
+    assert (await sent(system_template="Be {role}."))[0] == ("system", "Be Helper.")

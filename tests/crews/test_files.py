@@ -90,8 +90,22 @@ async def test_output_files_are_written_whole(tmp_path):
 
     assert [path.read_text("utf-8") for path in Path("reports/AI").iterdir()] == ["蜂 →\n"]
     assert json.loads(Path("score.json").read_bytes()) == {"value": 1}
-    with pytest.raises(FileNotFoundError):
-        await writing("missing/a.md", create_directory=False).kickoff()
+
+
+async def test_a_missing_folder_is_refused_before_the_tasks_model_call(checkpoint):
+    llm = ScriptedLLM(["first", "second", LLMError("down"), "third"])
+    team = crew(agent(llm), "1", "2", "3", checkpoint=checkpoint)
+    team.tasks[1].output_file, team.tasks[1].create_directory = "missing/a.md", False
+    with pytest.raises(ConfigurationError, match=r"missing, but there is no such folder.*create_directory"):
+        await team.kickoff(run_id="r")
+    assert len(llm.requests) == 1
+
+    Path("missing").mkdir()
+    with pytest.raises(LLMError):
+        await team.resume("r")
+    Path("missing").rename("moved")  # a task that has written its file needs no folder
+
+    assert ((await team.resume("r")).raw, Path("moved/a.md").read_text("utf-8")) == ("third", "second")
 
 
 @pytest.mark.parametrize(

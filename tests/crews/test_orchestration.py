@@ -267,3 +267,13 @@ async def test_a_callbacks_edit_is_still_there_on_resume(checkpoint):
     with pytest.raises(LLMError):
         await team.kickoff(run_id="r")
     assert [task.raw for task in (await team.resume("r")).tasks_output] == ["A", "B"]
+
+
+@pytest.mark.parametrize("prompt", ["Aim for [{expected_output}]", "[{expected_output}] {description} in {max_steps}"])
+async def test_a_plan_prompt_of_your_own_loses_neither_the_task_nor_the_limit(prompt):
+    llm = ScriptedLLM(["THE PLAN", "done"])
+    baker = agent(llm, planning_config=PlanningConfig(max_steps=7, plan_prompt=prompt))
+    await Crew(tasks=[Task(description="Bake", expected_output="A {food}", agent=baker)]).kickoff({"food": "pie"})
+
+    request = llm.requests[0].messages[1]["content"]
+    assert [request.count(text) for text in ("[A pie]", "Bake", "7")] == [1, 1, 1]
