@@ -6,7 +6,7 @@ from typing import Any
 from crewrt.agents.agent import Agent
 from crewrt.crews.crew import Crew, Process
 from crewrt.crews.task import Task
-from crewrt.project.members import Kind, PlacedError
+from crewrt.project.members import Kind, PlacedError, members_of
 
 
 def finish_agent(project: Any, made: Any, name: str) -> Agent:
@@ -22,19 +22,20 @@ def finish_task(project: Any, made: Any, name: str) -> Any:
 
 
 def finish_crew(project: Any, made: Any, name: str) -> Crew:
-    if not hasattr(project, "_project_members"):
-        raise PlacedError(f"{type(project).__name__} has a @crew method but is no project. Put @CrewBase on the class.")
+    """It serves a plain class too, which has no YAML, hook methods, `agents` or `tasks`."""
+    is_plain, has_hooks = not hasattr(project, "_project_members"), getattr(project, "_project_hooks", ())
     _expect(Crew, project, made, name)
     crew: Crew = made.model_copy()  # the method may return a crew that other instances share
     if "name" not in crew.model_fields_set:
         crew.name = type(project).__name__
-    if project._project_hooks and (crew.manager_agent or crew.process is Process.hierarchical):
+    if has_hooks and (crew.manager_agent or crew.process is Process.hierarchical):
         crew.manager_agent = _with_hooks(project, crew.manager)
     if not crew.agents:
-        crew.agents = [agent for agent in project.agents if agent is not crew.manager_agent]
+        agents = agents_of(project) if is_plain else project.agents
+        crew.agents = [agent for agent in agents if agent is not crew.manager_agent]
     if not crew.tasks:
-        crew.tasks = project.tasks
-    if project._project_hooks:
+        crew.tasks = _tasks(project)
+    if has_hooks:
         _give_hooks_to_all(project, crew)
     if before := _methods(project, "before_kickoff"):
         crew.before_kickoff_callbacks = _joined(crew.before_kickoff_callbacks, before)
@@ -62,12 +63,17 @@ def tasks_of(project: Any) -> list[Task]:
 
 def agents_of(project: Any) -> list[Agent]:
     """Those that have a task, then the rest."""
-    working = [task.agent for task in project.tasks if task.agent]
+    working = [task.agent for task in _tasks(project) if task.agent]
     return list(dict.fromkeys([*working, *(method() for method in _methods(project, "agent"))]))
 
 
+def _tasks(project: Any) -> list[Task]:
+    return project.tasks if hasattr(project, "_project_members") else tasks_of(project)
+
+
 def _methods(project: Any, kind: Kind) -> list[Any]:
-    return [MethodType(method, project) for method in project._project_members.get(kind, {}).values()]
+    members = getattr(project, "_project_members", None) or members_of(type(project))
+    return [MethodType(method, project) for method in members.get(kind, {}).values()]
 
 
 def _joined(own: list[Any], more: list[Any]) -> list[Any]:

@@ -268,14 +268,41 @@ def test_mistakes_in_a_class_name_the_method_and_the_fix():
         def writer(self):
             Agent(role="Writer")
 
-    class Undecorated:
-        @crew
-        def crew(self):
-            return Crew()
-
     with pytest.raises(ConfigurationError, match=r"Forgetful\.writer must return a crewrt Agent, but returned nothing"):
         Forgetful().crew()
-    with pytest.raises(ConfigurationError, match="Put @CrewBase on the class"):
-        Undecorated().crew()
     with pytest.raises(ConfigurationError, match=r"import tool from crewrt\.tools"):
         tool("Search")
+
+
+class Plain:
+    @before_kickoff
+    def add_topic(self, inputs):
+        return {"topic": "bees"}
+
+    @agent
+    def writer(self):
+        return Agent(role="Writer", llm=lambda messages: messages[-1]["content"])
+
+    @task
+    def article(self):
+        return Task(description="On {topic}", agent=self.writer())
+
+    @crew
+    def crew(self):
+        return Crew()
+
+
+async def test_the_decorators_work_on_a_plain_class():
+    plain = Plain()
+    assert (plain.crew().agents, plain.crew().tasks) == ([plain.writer()], [plain.article()])
+    assert (await plain.crew().kickoff()).raw == "On bees"
+
+
+async def test_a_hook_method_of_a_plain_class_is_never_passed_over():
+    class Guarded(Plain):
+        @after_llm_call
+        def redact(self, context):
+            return "***"
+
+    with pytest.raises(HookError, match="Put @CrewBase on the class"):
+        await Guarded().crew().kickoff()
