@@ -175,6 +175,7 @@ class LLMKeywords(TypedDict, total=False):
     thinking: Mapping[str, Any] | None
     response_format: type[BaseModel] | dict[str, Any] | None
     stream: bool
+    can_stream: bool
     context_window: int | None
     context_window_size: int | None
     vision: bool | None

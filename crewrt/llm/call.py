@@ -162,7 +162,7 @@ class ModelCall(Step[Reply]):
     async def _attempt_until_answered(self, rounds: int) -> Reply:
         llm, policy = self.llm, self.policy
         self.has_waited = getattr(llm.provider, "always_waits", False)
-        listener = self if self._has_listeners() else None
+        listener = self if self._has_listeners() and llm.can_stream else None
         failures = overflows = 0
         while True:
             for reader in self.readers:
@@ -186,6 +186,8 @@ class ModelCall(Step[Reply]):
                 self._charge_unfinished()
                 wait = delay_after(error, failures, tries=llm.max_retries + 1, rounds=rounds)
                 if wait is None:
+                    if isinstance(error, LLMError):
+                        llm.explain_prefix(error)
                     raise
                 delay, reason = wait, describe(error)
                 failures += 1

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Unpack
 from pydantic import BaseModel, Field, InstanceOf, SecretStr, ValidationInfo, field_validator, model_validator
 
 from crewrt.definition import Definition
-from crewrt.errors import ConfigurationError, LLMConfigurationError, LLMRefusalError, OutputValidationError
+from crewrt.errors import ConfigurationError, LLMConfigurationError, LLMError, LLMRefusalError, OutputValidationError
 from crewrt.llm import registry
 from crewrt.llm.call import ModelCall
 from crewrt.llm.messages import Conversation, Provider, Reply, Schema, as_messages
@@ -51,6 +51,8 @@ class LLM(Definition):
     response_format: type[BaseModel] | dict[str, Any] | None = None
     stream: bool = False
     """Stream from the provider even when the run is not streamed, so that chunk events fire."""
+    can_stream: bool = True
+    """False never asks the provider for a stream. A streamed run then gets each reply as one chunk."""
     context_window: int | None = Field(default=None, alias="context_window_size", gt=0)
     """In tokens. When it is given, agents fit each request to it before sending."""
     vision: bool | None = None
@@ -101,9 +103,7 @@ class LLM(Definition):
         return self
 
     def route(self) -> tuple[registry.Vendor, str]:
-        base_url = self.base_url or self.variable(*registry.VENDORS["openai"].url_variables)
-        has_base_url = bool(self.base_url or ("/" not in self.model and base_url))
-        vendor, name = registry.route(self.model, has_base_url=has_base_url)
+        vendor, name = registry.route(self.model, has_base_url=bool(self.base_url) or self._suits_openai_url())
         if vendor.name == "gemini":
             address = (self.base_url or self.variable(*vendor.url_variables) or "").rstrip("/")
             if address.endswith(("/openai", "/chat/completions")):  # Google's compatible endpoint
@@ -113,6 +113,27 @@ class LLM(Definition):
                 raise LLMConfigurationError(f"The model {self.model!r} has no Responses API. Leave out api=.")
             vendor = replace(vendor, provider=vendor.responses_provider)
         return vendor, name
+
+    def _suits_openai_url(self) -> bool:
+        if not (url := self._openai_url()) or "/" not in self.model:
+            return bool(url)
+        # An unknown prefix may be a vendor's, for whom alone the prompt and a key given here were meant.
+        return not (self.api_key or self.default_headers) and registry.is_local_name(self.model, url)
+
+    def _openai_url(self) -> str | None:
+        return self.variable(*registry.VENDORS["openai"].url_variables)
+
+    def explain_prefix(self, error: LLMError) -> None:
+        """Add the fix to an error that may come of taking a model's owner, as in `google/gemma-3`, for a vendor."""
+        prefix, _, name = self.model.partition("/")
+        if not (name and "/" not in name and registry.vendor_named(prefix) and (self.base_url or self._openai_url())):
+            return
+        if isinstance(error, LLMConfigurationError):
+            may_be_the_cause = prefix != "openai" and not self.base_url
+        else:  # servers refuse Gemini's protocol in many ways, even with a 200
+            may_be_the_cause = type(error) is LLMError and (error.status == 404 or prefix == "google")
+        if may_be_the_cause:
+            error.args = (f"{error} {registry.whole_name_hint(self.model)}",)
 
     def variable(self, *names: str) -> str | None:
         """The first of these variables that is set."""
@@ -140,7 +161,11 @@ class LLM(Definition):
         if self.model in registry.registered:
             return as_llm(registry.registered[self.model]).provider
         vendor, name = self.route()
-        return resolve_name(vendor.provider)(self, vendor, name)  # type: ignore[no-any-return]
+        try:
+            return resolve_name(vendor.provider)(self, vendor, name)  # type: ignore[no-any-return]
+        except LLMConfigurationError as error:
+            self.explain_prefix(error)
+            raise
 
     def takes_images(self) -> bool:
         return self.route()[0].name not in ("local", "deepseek", "cerebras") if self.vision is None else self.vision

@@ -1,6 +1,7 @@
 """From a model's name to its provider."""
 
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +81,8 @@ _ALIASES = {
 }
 MODEL_VARIABLES = ("MODEL", "MODEL_NAME", "OPENAI_MODEL_NAME")
 
+_ON_THIS_MACHINE = re.compile(r"https?://(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])(:\d+)?(/|$)", re.IGNORECASE)
+
 registered: dict[str, Any] = {}
 
 
@@ -96,6 +99,18 @@ def vendor_named(prefix: str) -> Vendor | None:
     return VENDORS.get(_ALIASES.get(prefix.lower(), prefix.lower()))
 
 
+def is_local_name(model: str, url: str) -> bool:
+    """Whether `owner/model` may go to the server at `url` unasked. A vendor's misspelt prefix never does."""
+    from difflib import get_close_matches
+
+    owner = model.strip().partition("/")[0].lower()
+    return bool(_ON_THIS_MACHINE.match(url)) and not get_close_matches(owner, [*VENDORS, *_ALIASES], cutoff=0.7)
+
+
+def whole_name_hint(model: str) -> str:
+    return f"If {model!r} is the model's whole name on an OpenAI-compatible server, write 'openai/{model}'."
+
+
 def route(model: str, *, has_base_url: bool) -> tuple[Vendor, str]:
     """Split `vendor/model` into the vendor and the name that the vendor knows."""
     prefix, slash, rest = model.strip().partition("/")
@@ -110,8 +125,8 @@ def route(model: str, *, has_base_url: bool) -> tuple[Vendor, str]:
         return VENDORS["openai"], model
     raise LLMConfigurationError(
         f"Unknown prefix {prefix!r} in the model {model!r}.{did_you_mean(prefix, VENDORS)} "
-        f"The prefixes are: {', '.join(VENDORS)}. For any other OpenAI-compatible server pass base_url=..., "
-        "or register the name with register_llm_provider()."
+        f"The prefixes are: {', '.join(VENDORS)}. {whole_name_hint(model)} Give that server's address as "
+        "base_url= or OPENAI_BASE_URL. Or register the name with register_llm_provider()."
     )
 
 

@@ -5,6 +5,7 @@ import pytest
 from crewrt import LLM, Agent, LLMError, UsageMetrics, register_llm_provider, unregister_llm_provider
 from crewrt.errors import ConfigurationError, LLMConfigurationError
 from tests.builders import agent, chunks_of, crew
+from tests.model_server import Raw, failure
 
 
 def test_an_unknown_prefix_names_the_nearest_and_the_alternatives():
@@ -146,3 +147,67 @@ async def test_what_cannot_be_a_model_or_a_reply_is_refused():
         agent(42)
     with pytest.raises(LLMError, match="returned a NoneType"):
         await agent(lambda messages: None).kickoff("Hi")
+
+
+@pytest.mark.parametrize(
+    ("model", "sent"),
+    [
+        ("qwen/qwen3-8b", "qwen/qwen3-8b"),
+        ("meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-8B"),
+        ("openai/google/gemma-3-12b", "google/gemma-3-12b"),
+    ],
+)
+async def test_a_name_with_an_owner_goes_to_the_server_on_this_machine(server, monkeypatch, model, sent):
+    monkeypatch.setenv("OPENAI_BASE_URL", server.script("ok").url)
+    await agent(model).kickoff("Hi")
+    assert (server.paths, server.requests[0]["model"]) == (["/v1/chat/completions"], sent)
+
+
+@pytest.mark.parametrize(
+    ("model", "url", "settings"),
+    [
+        ("antropic/claude", "http://localhost:1234/v1", {}),
+        ("Gorq/llama", "http://localhost:1234/v1", {}),
+        ("gogle/gemini-3", "http://localhost:1234/v1", {}),
+        ("cohere/command", "http://localhost:1234/v1", {"api_key": "for cohere"}),
+        ("cohere/command", "http://localhost:1234/v1", {"default_headers": {"X-Key": "for cohere"}}),
+        ("cohere/command", "https://gateway.invalid/v1", {}),
+        ("cohere/command", "http://localhost.invalid/v1", {}),
+        ("cohere/command", "http://localhost:1@gateway.invalid/v1", {}),
+    ],
+)
+def test_an_unknown_prefix_that_may_mean_a_vendor_is_refused(monkeypatch, model, url, settings):
+    monkeypatch.setenv("OPENAI_BASE_URL", url)
+    with pytest.raises(LLMConfigurationError, match=f"write 'openai/{model}'"):
+        LLM(model, **settings)
+
+
+@pytest.mark.parametrize(
+    ("model", "reply"),
+    [
+        ("google/gemma-3-12b", failure(404)),
+        ("google/gemma-3-12b", Raw(['{"error": "Unexpected endpoint or method."}'])),
+        ("openai/gpt-oss-20b", failure(404)),
+    ],
+)
+async def test_the_error_for_an_owner_taken_for_a_vendor_names_the_fix(server, model, reply):
+    with pytest.raises(LLMError, match=f"write 'openai/{model}'"):
+        await server.script(reply).llm(model, max_retries=0).acall("Hi")
+
+
+def test_a_missing_key_names_that_fix_only_if_there_is_a_server_to_mean(monkeypatch):
+    with pytest.raises(LLMConfigurationError, match=r"GOOGLE_API_KEY\.$"):
+        LLM("google/gemma-3-12b").check()
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://localhost:1234/v1")
+    with pytest.raises(LLMConfigurationError, match="write 'openai/google/gemma-3-12b'"):
+        LLM("google/gemma-3-12b").check()
+
+
+async def test_a_server_that_cannot_stream_gives_whole_replies_to_a_stream(server):
+    server.script("One two three")
+
+    whole, _ = await chunks_of(agent(server.llm(can_stream=False)).stream("Hi"))
+    await chunks_of(agent(server.llm(stream=False)).stream("Hi"))
+
+    assert [chunk.content for chunk in whole] == ["One two three"]
+    assert [request.get("stream") for request in server.requests] == [None, True]
