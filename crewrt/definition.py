@@ -20,6 +20,17 @@ else:
 _GUARDS_ANYWHERE = frozenset({"guardrail", "guardrails", "requires_approval"})
 _GUARDS = _GUARDS_ANYWHERE | {"human_input", "confirmation_handler", "budget", "checkpoint", "max_usage_count"}
 _GUARDS |= {"before_model", "after_model", "before_tool", "after_tool"}
+_STRUCTURE = ("output_type", "result_type", "output_schema")
+_OTHER_NAMES = {
+    "llm": ("model", "model_name", "model_client", "llm_config"),
+    "instructions": ("system_prompt", "system_message", "instruction"),
+    "tools": ("functions", "toolsets"),
+    "mcps": ("mcp_servers",),
+    "sub_agents": ("handoffs", "managed_agents"),
+    "response_format": (*_STRUCTURE, "output_pydantic", "output_json", "response_model"),
+    "output_pydantic": (*_STRUCTURE, "response_format"),
+}
+"""What other libraries, or our other classes, call a field."""
 
 
 class Definition(BaseModel):
@@ -44,6 +55,8 @@ class Definition(BaseModel):
         if cls.model_config.get("extra") is None:
             for stray in sorted(fields.keys() - _keywords(cls)):
                 if stray not in cls.not_honoured:
+                    if fields[stray] and (ours := _our_name(stray, _keywords(cls))) and not fields.get(ours):
+                        raise ConfigurationError(f"{cls.__name__} has no option {stray!r}. Use {ours}= in its place.")
                     warn_user(explain_stray(cls.__name__, stray, fields[stray], _keywords(cls)))
                 elif fields[stray] and (reason := cls.not_honoured[stray]):
                     warn_user(f"The option {stray!r} of {cls.__name__} has no effect: {reason}")
@@ -124,12 +137,17 @@ def explain_stray(owner: str, stray: str, value: Any, accepted: Collection[str])
     """The warning for an unknown option. One that was meant as a guard raises, or the work would go unguarded."""
     from difflib import get_close_matches
 
-    said, hint = f"{owner} has no option {stray!r}", did_you_mean(stray.lower(), accepted)
+    said = f"{owner} has no option {stray!r}"
+    hint = did_you_mean(_our_name(stray, accepted) or stray.lower(), accepted)
     meant = get_close_matches(stray.lower(), {*accepted, *_GUARDS_ANYWHERE}, n=1, cutoff=0.8)
     if value and meant and meant[0] in _GUARDS:
         fix = hint if meant[0] in accepted else " Tasks and agents take guardrails, and tools take requires_approval."
         raise ConfigurationError(f"{said}, so it would guard nothing.{fix}")
     return f"{said}, so it is ignored.{hint}"
+
+
+def _our_name(stray: str, accepted: Collection[str]) -> str | None:
+    return next((ours for ours, others in _OTHER_NAMES.items() if stray in others and ours in accepted), None)
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:

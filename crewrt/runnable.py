@@ -312,9 +312,16 @@ class Runnable(Generic[T]):
             step.own_reader, reader.step = reader, step
         return step
 
+    def _public_class(self) -> type:
+        """The one that the user made, for errors to name."""
+        return type(self)
+
     def _checked(self, given: Mapping[str, Any], accepted: frozenset[str]) -> dict[str, Any]:
         for name in given.keys() - accepted:
-            raise TypeError(f"{type(self).__name__} takes no option {name!r} here.{did_you_mean(name, accepted)}")
+            cls = self._public_class()
+            is_field = name in getattr(cls, "model_fields", ())
+            fix = f" Give it as {cls.__name__}(..., {name}=...)." if is_field else did_you_mean(name, accepted)
+            raise TypeError(f"{cls.__name__} takes no option {name!r} here.{fix}")
         return {name: value for name, value in given.items() if value is not None}
 
 
