@@ -4,12 +4,12 @@ A stored session only lists its further discussions. Each has data of its own, s
 """
 
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from crewrt.agents.session_data import TURNS_REMEMBERED, Data, SessionData, count_usage
 from crewrt.errors import ConfigurationError
-from crewrt.llm.messages import Message
+from crewrt.llm.messages import Message, as_messages
 from crewrt.usage import Charge
 
 if TYPE_CHECKING:
@@ -17,6 +17,18 @@ if TYPE_CHECKING:
 
 MAIN = "main"
 TRAIL_KEPT = 100
+
+
+class History(list[Message]):
+    """It is a copy, so a change to it would be lost without a word."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("A history is read-only. Use await session.main.add_messages(...), or copy it to a list.")
+
+    append = extend = insert = remove = pop = clear = sort = reverse = __setitem__ = __delitem__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
 
 class Discussion:
@@ -44,7 +56,7 @@ class Discussion:
     @property
     def history(self) -> list[Message]:
         """The messages within the window."""
-        return list(self._data["messages"])
+        return History(self._data["messages"])
 
     @property
     def trail(self) -> list[dict[str, Any]]:
@@ -55,6 +67,11 @@ class Discussion:
         """All its messages, whatever the window."""
         await self._load()
         return await self._home.log(self._data["topic"])
+
+    async def add_messages(self, messages: Sequence[Mapping[str, Any]]) -> None:
+        """Put messages at the end of its history without calling a model, such as those of an earlier conversation."""
+        if messages not in ([], ()):
+            await self._add_turn(os.urandom(8).hex(), as_messages(messages), (), {})
 
     async def rename(self, name: str, description: str | None = None) -> None:
         def rename(data: Data) -> None:
@@ -85,6 +102,8 @@ class Discussion:
 
     async def _create(self, name: str, description: str, starting_agent: str | None) -> None:
         entry, own = {"name": name, "description": description}, _untouched(os.urandom(8).hex(), starting_agent)
+        if starting_agent:
+            own["start_is_chosen"] = True  # otherwise it only records who spoke first
         if self.session.store:
             await self.session._data_of(self.id).change(lambda data: data["discussions"].update({self.id: own}))
 

@@ -104,8 +104,10 @@ class Session:
 
     async def create_discussion(self, name: str, description: str = "", *, starting_agent: Any = None) -> Discussion:
         """Pass the result to kickoff as its `session`."""
+        if not isinstance(first := getattr(starting_agent, "run_name", starting_agent), str | None):
+            raise ConfigurationError("starting_agent takes an agent or its name.")
         discussion = Discussion(self, os.urandom(8).hex())
-        await discussion._create(name, description, getattr(starting_agent, "run_name", starting_agent))
+        await discussion._create(name, description, first)
         return discussion
 
     async def find_discussion(self, name_or_id: str) -> Discussion | None:

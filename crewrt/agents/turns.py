@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 from crewrt.agents.attachments import describe_files, file_parts
 from crewrt.agents.brief import with_notes
 from crewrt.agents.discussions import Discussion, within_window
+from crewrt.agents.handoffs import team_of
 from crewrt.agents.output import AgentOutput
 from crewrt.agents.session_data import count_usage
 from crewrt.agents.session_writes import SessionWrites
 from crewrt.agents.sessions import Session
 from crewrt.errors import CheckpointError, ConfigurationError
-from crewrt.llm.messages import Message, as_messages
+from crewrt.llm.messages import Message, as_messages, text_of
 from crewrt.runtime.recorded import Recorded, recorded
 from crewrt.runtime.scope import Scope
 
@@ -31,6 +32,11 @@ class Turn:
         history = list(self.before["messages"])
         if new[0]["role"] == "tool":  # the results of calls that the last turn returned unrun
             return history
+        if _repeats_last_turn(new, history):
+            raise ConfigurationError(
+                "These messages repeat the session's last turn, so the model would get it twice. "
+                "Send only the new messages, or keep the history yourself and use no session."
+            )
         # Calls that never got their results can't be sent.
         answered = [*(message["role"] == "tool" for message in history[1:]), False]
         history = [
@@ -64,6 +70,7 @@ async def turn_in(scope: Scope, given: Any) -> AsyncIterator[Turn]:
         return {
             **kept,
             "active_agent": discussion.active_agent,
+            "must_start": discussion._data.get("start_is_chosen") and not discussion._data["active_agent"],
             "nonce": os.urandom(4).hex(),
             "session": session._identity,
         }
@@ -93,7 +100,14 @@ async def agent_turn(work: "AgentRun", converse: Callable[[], Awaitable[AgentOut
         stage, name = work.open_stage(), before["active_agent"]
         entry, known = discussion.session._agents.get(discussion.id, (None, None))
         known = known if entry is work.entry and known.run_name == name else None
-        stage.agent = (name and stage.find(name)) or known or work.entry
+        found = (name and stage.find(name)) or known
+        if not found and before.get("must_start"):
+            raise ConfigurationError(
+                f"The discussion starts with the agent {name!r}, but {work.entry.run_name!r} can reach only "
+                f"{[agent.run_name for agent in team_of(work.entry)]}. Name one of those as starting_agent, "
+                "or add it to sub_agents or known_agents."
+            )
+        stage.agent = found or work.entry
         stage.states, stage.collected = dict(before["states"]), dict(before["collected"])
         output = await converse()
         discussion.session._agents[discussion.id] = work.entry, stage.agent
@@ -103,6 +117,22 @@ async def agent_turn(work: "AgentRun", converse: Callable[[], Awaitable[AgentOut
             new = with_notes(new, [describe_files(sent)], file_parts(sent, work.llm))
         await turn.finish(_lasting(new, output.messages[len(work.brief.messages) :]), changes)
     return output
+
+
+def _repeats_last_turn(new: list[Message], history: list[Message]) -> bool:
+    """The answer alone would not tell, since a short one such as "Yes" may also be in an example."""
+    if (given := _last_turn(new)) is None or (kept := _last_turn(history)) is None:
+        return False
+    (questions, answer), (kept_questions, kept_answer) = given, kept
+    # In an output's messages, a question may have gained notes.
+    return answer == kept_answer and any(f"{each}\n".startswith(f"{kept_questions[-1]}\n") for each in questions)
+
+
+def _last_turn(messages: list[Message]) -> tuple[list[str], str] | None:
+    """The last answer, and what the user had said by then."""
+    last = max((index for index, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+    questions = [text_of(message["content"]) for message in messages[:last] if message["role"] == "user"]
+    return (questions, text_of(messages[last]["content"])) if questions else None
 
 
 def _lasting(new: list[Message], written: list[Message]) -> list[Message]:

@@ -1,4 +1,5 @@
 import asyncio
+from copy import deepcopy
 from datetime import date
 
 import pytest
@@ -286,3 +287,69 @@ async def test_an_erased_discussion_leaves_no_message_in_the_store(erase, tmp_pa
     assert not is_stored()
     with pytest.raises(ConfigurationError, match="has been deleted"):
         await agent(echo).kickoff("more", session=thread)
+
+
+def said(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize("name", ["main", "other"])
+async def test_a_discussion_takes_earlier_messages(session, name):
+    discussion = (
+        session(history_window=3).main if name == "main" else await session(history_window=3).create_discussion(name)
+    )
+    llm = ScriptedLLM(["f"])
+
+    await discussion.add_messages([])
+    await discussion.add_messages(said(*"abcd"))
+    with pytest.raises(ConfigurationError, match="tool result without its call"):
+        await discussion.add_messages([*said("x"), {"role": "tool", "tool_call_id": "1", "content": "y"}])
+    found = await session().find_discussion(name)
+    await agent(llm).kickoff("e", session=found)
+
+    assert contents(llm.requests[0].messages) == [*"cde"]
+    assert contents(await found.transcript()) == [*"abcdef"]
+
+
+async def test_a_change_to_the_history_is_refused_and_a_copy_is_a_plain_list():
+    session = Session()
+    await session.main.add_messages(said("a", "b"))
+
+    with pytest.raises(TypeError, match="add_messages"):
+        session.history.extend(said("c"))
+    assert session.history == said("a", "b")
+    assert {type(deepcopy(session.history)), type(session.history.copy())} == {list}
+
+
+@pytest.mark.parametrize("files", [None, {"notes": File(b"Text", filename="notes.txt")}])
+async def test_messages_that_repeat_the_session_are_refused(session, files):
+    llm = ScriptedLLM(["b"])
+    reply = await agent(llm).kickoff("a", session=session(), input_files=files)
+
+    with pytest.raises(ConfigurationError, match="only the new messages"):
+        await agent(llm).kickoff([*reply.messages, *said("c")], session=session())
+    assert (len(llm.requests), len(await session().main.transcript())) == (1, 2)
+
+
+async def test_an_example_with_the_last_answer_is_no_repeat(session):
+    for question in ("Is ice cold?", "Is snow white?"):
+        await agent(lambda messages: "Yes").kickoff(said("Is fire hot?", "Yes", question), session=session())
+    assert len(await session().main.transcript()) == 8
+
+
+@pytest.mark.parametrize("first", ["Expret", Agent(name="Outsider")])
+async def test_a_starting_agent_outside_the_team_is_refused(session, first):
+    front = Agent(name="Front", llm=echo, sub_agents=[Agent(name="Expert", llm=echo)])
+    await session().create_discussion("taxes", starting_agent=first)
+
+    with pytest.raises(ConfigurationError, match=r"can reach only \['Front', 'Expert'\]"):
+        await front.kickoff("a", session=await session().find_discussion("taxes"))
+    with pytest.raises(ConfigurationError, match="an agent or its name"):
+        await session().create_discussion("other", starting_agent=[first])
+
+
+async def test_any_agent_may_start_a_cleared_discussion_that_chose_none(session):
+    discussion = await session().create_discussion("taxes")
+    await Agent(name="One", llm=echo).kickoff("a", session=discussion)
+    await discussion.clear()
+    assert (await Agent(name="Two", llm=echo).kickoff("b", session=discussion)).agent_name == "Two"
