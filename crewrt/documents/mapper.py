@@ -34,6 +34,7 @@ class MapLLM(Definition):
     loader: InstanceOf[Loader]
     llm: ModelChoice = None
     checkpoint: Annotated[Any, BeforeValidator(as_checkpoint)] = None
+    verbose: bool = False
     max_concurrency: int = Field(default=8, ge=1)
     max_output_retries: int = Field(default=2, ge=0)
     """How often an answer that does not fit `response_format` is asked for again."""
@@ -143,6 +144,9 @@ class Job(Runnable[T]):
         if "inputs" in options:
             raise TypeError("Work on a document takes its prompts in mapping() or reducing(), not in kickoff.")
         return self.work(self)
+
+    def _public_class(self) -> type:
+        return type(self.mapper)
 
     def _options_to_resume(self, journal: Journal, options: dict[str, Any]) -> dict[str, Any]:
         options = super()._options_to_resume(journal, options)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import BaseModel
 from pydantic_core import to_json
 
+from crewrt import console
 from crewrt.agents import prompts
 from crewrt.agents.structured import parse_answer
 from crewrt.documents import templates
@@ -78,6 +79,14 @@ class Ask(Step[Any]):
             raw=reply.text,
         )
 
+    def emit_completed(self, result: Any) -> None:
+        self._show(result)
+        super().emit_completed(result)
+
+    def _show(self, result: Any) -> None:
+        if self.verbose:
+            console.write(f"  [{self._where}] {console.shorten(result)}\n")
+
     @property
     def _where(self) -> str:
         return f"{self.work.label}, {self.label}"
@@ -98,4 +107,5 @@ class Digest(Ask):
         self.emit(ChunkStartedEvent, document=self.work.label, index=self.index, location=self.label)
 
     def emit_completed(self, result: Any) -> None:
+        self._show(result)
         self.emit(ChunkCompletedEvent, document=self.work.label, index=self.index, location=self.label, output=result)

@@ -40,6 +40,7 @@ class Work(Step[T]):
     def __init__(self, job: "Job[T]") -> None:
         self.job, self.mapper, self.label = job, job.mapper, job.run_name
         self.locations: list[str] = []
+        self.verbose = job.mapper.verbose
 
     @property
     def known_fingerprint(self) -> str | None:

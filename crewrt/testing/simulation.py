@@ -6,7 +6,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
-from crewrt import events
+from crewrt import console, events
 from crewrt.agents.agent import Agent
 from crewrt.agents.results import as_text
 from crewrt.agents.sessions import Session
@@ -58,6 +58,7 @@ class Simulation:
                 raise
             result.summary = f"It was stopped at the timeout of {self._simulator.timeout} s."
         result.seconds = time.monotonic() - began
+        self._show(f"{result.outcome} in {result.seconds:.1f}s: {result.summary}")
         return result
 
     async def _converse(self, most: int) -> None:
@@ -137,6 +138,7 @@ class Simulation:
         result = self._result
         action = ToolAction(call.tool_name, arguments, outcome, is_error, call.agent_role, result.exchange_count)
         result.actions.append(action)
+        self._show(f"{call.tool_name} {'failed' if is_error else 'returned'}: {console.shorten(outcome)}")
 
     async def _next_line(self) -> str:
         output = await self._consult(self._persona, players.as_the_persona_sees_it(self._result))
@@ -166,5 +168,10 @@ class Simulation:
 
     async def _say(self, message: SimulationMessage) -> None:
         self._result.transcript.append(message)
+        self._show(f"{message.role}: {message.content}")
         if self._on_message:
             await call_user(self._on_message, message)
+
+    def _show(self, line: str) -> None:
+        if self._simulator.verbose:
+            console.write(f"  [{console.shorten(self._scenario.title, 40)}] {line}\n")

@@ -38,6 +38,7 @@ class AgentSimulator(Definition):
     max_exchanges: int = Field(default=10, ge=1)
     timeout: float | None = Field(default=None, gt=0)
     """Seconds for one simulation."""
+    verbose: bool = False
 
     def __init__(self, agent: Any = None, **settings: Any) -> None:
         super().__init__(agent=agent, **settings)

@@ -294,3 +294,20 @@ async def test_a_resume_as_the_other_kind_of_work_is_refused_and_sends_nothing(s
 
     assert len(server.requests) == 2
     assert (await getattr(mapper, first)("Repeat.", resume="r")).run_id == "r"
+
+
+async def test_verbose_prints_each_digest_and_merge(capsys):
+    await MapLLM(lines(2), llm=lambda messages: "Quiet").reduce("List")
+    assert capsys.readouterr().out == ""
+
+    await MapLLM(lines(2), llm=lambda messages: "Noted", verbose=True).reduce("List")
+    assert sorted(re.findall(r", (.*)\] Noted", capsys.readouterr().out)) == [
+        "line 1",
+        "line 2",
+        "merge 1 of 1 in round 1",
+    ]
+
+
+async def test_a_wrong_option_is_blamed_on_the_public_class():
+    with pytest.raises(TypeError, match=r"^MapLLM takes no option 'verbose' here.*MapLLM\(\.\.\., verbose="):
+        await MapLLM(lines(1)).reduce("List", verbose=True)

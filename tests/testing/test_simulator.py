@@ -280,3 +280,15 @@ async def test_a_project_that_cannot_be_loaded_is_no_failed_scenario(tmp_path):
     code, _, err = await python("-m", "crewrt", "simulate", "s.yaml", "app.py")
 
     assert (code, "ZeroDivisionError" in err) == (2, True)
+
+
+async def test_verbose_prints_the_conversation_and_the_outcome(capsys):
+    scenario = SimulationScenario(name="Refund", opening_query="Refund A1", tools_called=["refund"])
+
+    for verbose in (False, True):
+        clerk = Agent(name="Clerk", llm=ScriptedLLM(GOOD[2:]), tools=[refund])
+        await AgentSimulator(clerk, verbose=verbose).run(scenario)
+
+    *story, end = [line.removeprefix("  [Refund] ") for line in capsys.readouterr().out.splitlines()]
+    assert story == ["user: Refund A1", "refund returned: Refunded A1", "assistant: It is refunded."]
+    assert end.startswith("passed in ")
