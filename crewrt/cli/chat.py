@@ -1,5 +1,6 @@
 """`crewrt chat`."""
 
+import re
 import sys
 from typing import Any
 
@@ -46,6 +47,8 @@ def chat(target: str, model: str | None, session_id: str | None, store: str | No
                     console.write(
                         f"{session.token_usage.total_tokens} tokens{'' if cost is None else f', ${cost:.4f}'}\n"
                     )
+                elif re.match(r"/[^/\s]*(\s|$)", line):  # a path such as /etc/hosts is for the model
+                    console.write("The commands are /clear, /usage and /exit.\n")
                 elif line:
                     first = line if partner.run_kind == "agent" else {input_name: line}
                     runner.run(_reply(partner.stream(first, session=session, llm=model)))

@@ -29,3 +29,10 @@ async def test_a_session_is_kept_in_the_store_that_the_environment_names(server,
     assert list(tmp_path.iterdir()) == []
     await chat(server, "Hi\n", "--session", "s")
     assert ((tmp_path / "chats.db").exists(), (tmp_path / ".checkpoints").exists()) == (True, False)
+
+
+async def test_a_mistyped_command_lists_the_commands_and_a_path_is_sent(server):
+    out = await chat(server.script("A file"), "/claer\n/help me\n/etc/hosts is what?\n")
+
+    assert out == "The commands are /clear, /usage and /exit.\n" * 2 + "Weather: A file\n"
+    assert len(server.requests) == 1
