@@ -166,8 +166,12 @@ class Cursor(Generic[Item]):
         ready = self._ready
         while not ready:
             if (items := await self._stream.read()) is None:
-                await outcome(self._stream.start())
-                raise StopAsyncIteration
+                result, buffer = await outcome(self._stream.start()), self._stream._buffer
+                is_unsaid = isinstance(result, str) and result and not (buffer.texts or self._stream.charges)
+                if not (is_unsaid and buffer.step and self._convert is as_chunks):
+                    raise StopAsyncIteration
+                buffer.take(Pieces(buffer.step, "text", [result], 0))  # that of a flow which called no model
+                continue
             for item in items:
                 ready += self._convert(item)
         return ready.popleft()

@@ -307,3 +307,15 @@ async def test_a_sync_method_may_run_a_loop_of_its_own():
     flow = Nested()
     chunks, _ = await chunks_of(flow.stream())
     assert (len(chunks), flow.token_usage.successful_requests, flow.cost) == (1000, 1, None)
+
+
+@pytest.mark.parametrize(("llm", "expected"), [(None, ["said so"]), (lambda messages: "so", ["so"])])
+async def test_a_flow_that_calls_no_model_streams_its_result(llm, expected):
+    class Saying(Flow):
+        @start()
+        async def say(self):
+            return f"said {(await agent(llm).kickoff('Go')).raw if llm else 'so'}"
+
+    run = await Saying(stream=True).kickoff()
+    assert [chunk.content async for chunk in run] == expected
+    assert ([chunk async for chunk in run], await run.result()) == ([], "said so")
