@@ -13,16 +13,19 @@ from urllib import request as urllib_request
 
 from pydantic import SecretStr
 
-from crewrt.errors import LLMConfigurationError, LLMError
+from crewrt.errors import ContextWindowError, LLMConfigurationError, LLMError
 from crewrt.extras import needs_extra
 from crewrt.llm.messages import Listener, Reply, Request
 from crewrt.llm.model import LLM
 from crewrt.llm.registry import VENDORS, Vendor
+from crewrt.llm.window import size_of
 from crewrt.providers.openai_chat import OpenAIChat
 from crewrt.threads import in_thread
 
 CONTEXT_TOKENS = 8192
 DEFAULT_MAX_TOKENS = 2048
+LONGEST_PROMPT = 250_000
+"""In characters: 30 for each token of the context, where text has about 4."""
 
 
 @dataclass(slots=True)
@@ -46,6 +49,12 @@ class LocalModel:
         self._client: OpenAIChat | None = None
 
     async def complete(self, request: Request, listener: Listener | None) -> Reply:
+        # llama.cpp makes tokens of a whole prompt before it refuses it, at 40 bytes of memory for each character.
+        if (size := size_of(request.messages, request.tools)) > LONGEST_PROMPT:
+            raise ContextWindowError(
+                f"The prompt for {self._llm.model!r} has {size:,} characters, over the limit of {LONGEST_PROMPT:,} "
+                f"for its context of {CONTEXT_TOKENS:,} tokens. Send less, or use a model with a larger context window."
+            )
         server = _servers.get(self._model) or await in_thread(serve, self._model)
         if request.tools and not server.takes_tools:
             raise LLMConfigurationError(

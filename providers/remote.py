@@ -12,7 +12,7 @@ from crewrt.errors import LLMConfigurationError, LLMConnectionError, LLMError
 from crewrt.llm.model import LLM, without_secrets
 from crewrt.llm.registry import Vendor
 from crewrt.providers.failures import cut_off
-from crewrt.providers.transport import Endpoint, OverdueError
+from crewrt.providers.transport import Endpoint, OverdueError, connect_timeout
 
 _MASKED_KEY = re.compile(r"[\w-]{0,200}\*{3,}[\w-]*")
 
@@ -55,6 +55,11 @@ class Remote:
             advice = f"{who} had not finished its reply after {total_timeout} s. Ask for less, or raise total_timeout."
         elif isinstance(error, aiohttp.SocketTimeoutError):
             advice = f"{who} was silent for {timeout} s. Try again, or raise its timeout."
+        elif isinstance(error, aiohttp.ConnectionTimeoutError):
+            advice = (
+                f"Could not reach {who} within {connect_timeout(timeout):g} s. "
+                "Check that the server is running and base_url is right."
+            )
         else:
             cause = error.message if isinstance(error, aiohttp.ClientResponseError) else error
             advice = f"Could not reach {who}: {cause}. Check that the server is running and base_url is right."

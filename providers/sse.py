@@ -7,8 +7,10 @@ from typing import Any
 from pydantic_core import from_json
 
 from crewrt.errors import LLMConnectionError, LLMError
+from crewrt.providers.json_size import JsonSize
 
 LARGEST_EVENT = 64 * 2**20
+MOST_VALUES = 2_000_000
 
 
 class EventReader:
@@ -50,6 +52,8 @@ class EventReader:
     def _parse(self, block: bytes) -> list[Any]:
         if not self.seen_data:
             block = block.removeprefix(b"\xef\xbb\xbf")
+        if len(block) > MOST_VALUES:  # a line costs as much as a value
+            _check_values(JsonSize().add(block).values + max(block.count(b"\n"), block.count(b"\r")))
         lines = block.splitlines()
         payloads = [line[5:] for line in lines if line and line.startswith(b"data:")]
         if not payloads:
@@ -100,6 +104,8 @@ def _payloads(lines: list[bytes]) -> list[bytes]:
 
 def parse_json(data: bytes) -> Any:
     """Raise `ValueError` for what is not JSON, which may be a reply that was cut off."""
+    if len(data) > MOST_VALUES:
+        _check_values(JsonSize().add(data).values)
     try:
         try:
             return from_json(data)
@@ -110,6 +116,11 @@ def parse_json(data: bytes) -> Any:
         if "recursion" not in str(error):
             raise
     raise LLMError("The server sent JSON that is nested over the limit of 200 levels. Ask for a flatter answer.")
+
+
+def _check_values(count: int) -> None:
+    if count > MOST_VALUES:
+        raise LLMError(f"The server sent JSON over the limit of {MOST_VALUES:,} values. Ask for less.")
 
 
 def _decode(payload: bytes, name: bytes) -> Any:

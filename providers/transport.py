@@ -81,7 +81,7 @@ class Endpoint:
     ) -> None:
         self._timeout, self._total_timeout = timeout, total_timeout
         self._url, self._headers = url, headers
-        self._connect_timeout = aiohttp.ClientTimeout(sock_connect=min(CONNECT_TIMEOUT, timeout or CONNECT_TIMEOUT))
+        self._connect_timeout = aiohttp.ClientTimeout(connect=connect_timeout(timeout))
         self._request: aiohttp.ClientRequest | None = None
         self._head = b""
 
@@ -93,7 +93,10 @@ class Endpoint:
             self._request = aiohttp.ClientRequest(
                 "POST", self._url, headers=self._headers, proxy=proxy, loop=resources.loop
             )
-        connection = await pool.connect(self._request, [], self._connect_timeout)
+        try:  # the time covers the look-up of the name, a proxy's tunnel and TLS
+            connection = await pool.connect(self._request, [], self._connect_timeout)
+        except TimeoutError:
+            raise aiohttp.ConnectionTimeoutError from None
         exchange = Exchange(pool, connection)
         try:
             if self._total_timeout:
@@ -159,6 +162,10 @@ class _Pool(aiohttp.TCPConnector):
             if opening.done() and not opening.cancelled() and opening.exception() is None:
                 opening.result().close()
             raise
+
+
+def connect_timeout(timeout: float | None) -> float:
+    return min(CONNECT_TIMEOUT, timeout or CONNECT_TIMEOUT)
 
 
 def _write_head(request: aiohttp.ClientRequest) -> bytes:
