@@ -5,6 +5,8 @@ import math
 import sys
 from contextlib import AsyncExitStack, nullcontext
 from contextvars import Context
+from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
 import anyio
@@ -14,11 +16,17 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import CONNECTION_CLOSED, INVALID_REQUEST, REQUEST_TIMEOUT, CallToolResult, Tool
 
+from crewrt.providers.json_size import JsonSize
 from crewrt.runtime.step import describe
 from crewrt.tools.errors import ToolError
+from crewrt.tools.mcp_limits import LARGEST_MESSAGE, LIMITED_UTF8, MOST_TOOLS, excess, limit_response, on_excess
 
 if TYPE_CHECKING:
     from crewrt.tools.mcp_server import MCPServer
+
+# The SDK would import these on first use, on the event loop. This module is imported in a thread.
+import_module("httpcore2")
+import_module("jsonschema")
 
 
 class Connection:
@@ -30,6 +38,7 @@ class Connection:
         self._client: Client | None = None
         self._child_output: Any = None
         self._failure = "it was closed"
+        self._excess = ""
         self._calls = 0
         self._is_retired = False
         self._settled = asyncio.Event()
@@ -46,7 +55,7 @@ class Connection:
     async def ready(self) -> Client:
         await self._settled.wait()
         if self._client is None:
-            raise self.server.error(f"could not be connected to: {self._failure}")
+            raise self.server.error(f"could not be connected to: {self._excess or self._failure}")
         return self._client
 
     async def call(self, name: str, arguments: dict[str, Any]) -> CallToolResult:
@@ -72,6 +81,10 @@ class Connection:
         self._scope.cancel()
         await asyncio.wait([self.task])  # unlike awaiting the task, this passes no cancellation on to it
 
+    def _give_up(self, problem: str) -> None:
+        self._excess = f"it sent a message {problem}"
+        self.retire()
+
     def _explain(self, error: MCPError) -> ToolError:
         if error.code == REQUEST_TIMEOUT:
             return self.server.error(
@@ -79,6 +92,10 @@ class Connection:
             )
         if error.code in (CONNECTION_CLOSED, INVALID_REQUEST):  # the second is how a forgotten session is reported
             self._is_retired = True
+        if error.code == CONNECTION_CLOSED and self._excess:
+            return self.server.error(
+                f"was cut off, since {self._excess}. The call may have taken effect. Ask for less."
+            )
         if error.code == CONNECTION_CLOSED:
             return self.server.error(f"was lost during the call, which may have taken effect: {error}")
         return self.server.error(f"refused the call: {error}")
@@ -103,24 +120,37 @@ class Connection:
         if server.url:
             headers = {name: value.get_secret_value() for name, value in server.headers.items()}
             http = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=None))
+            http.event_hooks["response"].append(partial(limit_response, self._give_up))
             # One failed request must not end the calls of other runs.
-            transport = streamable_http_client(server.url, http_client=http, keep_open_on_network_error=True)
+            transport = streamable_http_client(
+                server.url, http_client=http, max_sse_event_size=LARGEST_MESSAGE, keep_open_on_network_error=True
+            )
             return await stack.enter_async_context(transport)
         env = {name: value.get_secret_value() for name, value in server.env.items()}
         child = StdioServerParameters(
-            command=str(server.command), args=list(map(str, server.args)), env=env, cwd=server.cwd
+            command=str(server.command),
+            args=list(map(str, server.args)),
+            env=env,
+            cwd=server.cwd,
+            encoding=LIMITED_UTF8,
         )
+        on_excess.set(self._give_up)
         # In a notebook, sys.stderr is not a file that a child can inherit.
         streams = await stack.enter_async_context(stdio_client(child, cast(TextIO, sys.__stderr__)))
         self._child_output = streams[0]
         return streams
 
     async def _list_tools(self, client: Client) -> None:
-        page = await client.list_tools()
-        self.tools += page.tools
-        while page.next_cursor:
-            page = await client.list_tools(cursor=page.next_cursor)
+        size, cursor = JsonSize(), None
+        while True:
+            page = await client.list_tools(cursor=cursor)
             self.tools += page.tools
+            size.add(page.model_dump_json(exclude_unset=True).encode())
+            if problem := f"over the limit of {MOST_TOOLS:,} tools" if len(self.tools) > MOST_TOOLS else excess(size):
+                self._excess = f"its list of tools is {problem}"
+                raise ToolError(self._excess)
+            if not (cursor := page.next_cursor):
+                return
 
 
 def _first_cause(error: BaseException) -> BaseException:
