@@ -11,9 +11,8 @@ ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforc
 
 PROGRAM = """
 import asyncio, resource, signal, sys, threading
-resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
-resource.setrlimit(resource.RLIMIT_CPU, (15, 15))
 signal.alarm(120)
+{caps}
 threading.stack_size(2**21)
 from pathlib import Path
 from crewrt import *
@@ -48,19 +47,32 @@ async def ping():
     return "pong"
 
 async def main():
-{}
+{code}
 
 try:
     asyncio.run(main())
 except CrewrtError as error:
     print(type(error).__name__, str(error)[:3000])
 """
+CAPS = """
+resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
+resource.setrlimit(resource.RLIMIT_CPU, (15, 15))
+"""
+CAPS_FROM_HERE = """
+import os, time
+with open("/proc/self/statm", "rb") as sizes:
+    resource.setrlimit(resource.RLIMIT_AS, (int(sizes.read().split()[0]) * os.sysconf("SC_PAGESIZE") + 2**29,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 15,) * 2)
+"""
 ONE_THREAD = {"MALLOC_ARENA_MAX": "1", "OPENBLAS_NUM_THREADS": "1"}  # each core would reserve address space
 
 
-async def capped(code, server=None):
-    """What the code prints, or the crewrt error that it raises. Any other ending fails the test."""
-    program = PROGRAM.format(indent(dedent(code), "    "))
+async def capped(code, server=None, load=None):
+    """What the code prints, or the crewrt error that it raises. Any other ending fails the test.
+
+    `load` is code that runs first, and whose cost depends on the machine. The code then gets half the memory on top.
+    """
+    program = PROGRAM.format(caps=load + CAPS_FROM_HERE if load else CAPS, code=indent(dedent(code), "    "))
     status, out, err = await python("-c", program, server.url if server else "", **ONE_THREAD)
     assert status == 0, err[-2000:]
     return out

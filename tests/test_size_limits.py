@@ -3,11 +3,14 @@
 `CASES` has an entry for each row of the table in docs/limits.md.
 """
 
+import ast
 import asyncio
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from pypdf import PdfWriter
+from pypdf.generic import NameObject
 
 from tests.builders import ROOT
 from tests.capping import ON_LINUX, capped
@@ -27,6 +30,7 @@ class Case:
     """What the server at URL answers."""
     files: object = None
     """Writes the files that the code reads."""
+    load: str | None = None
 
 
 def endless(piece, start="", status=200):
@@ -73,6 +77,15 @@ def forms(levels, times):
     return lambda: write_pdf("a.pdf", b"/X0 Do", forms=[*chain, "Text"])
 
 
+def costly_fonts():
+    """Each form has all the fonts, and pypdf sets them up anew for it."""
+    page = b"".join(b"/X%d Do " % n for n in range(2000))
+    writer = PdfWriter(clone_from=write_pdf("a.pdf", page, forms=["a"] * 2000))
+    fonts = writer.pages[0]["/Resources"]["/Font"]
+    fonts.update({NameObject(f"/G{n}"): fonts["/F1"] for n in range(1000)})
+    writer.write("a.pdf")
+
+
 def page_tree(levels, times):
     """Each node lists the next one so many times."""
     nodes = [b"<</Type/Pages/Count 1/Kids[%b]>>" % (b"%d 0 R " % (n + 3) * times) for n in range(levels)]
@@ -95,6 +108,44 @@ def page_case(respond, said, options=""):
             return {respond}
         async with RawTestServer(respond) as site:
             print((await tools.ScrapeWebsiteTool(str(site.make_url("/")), {options}).arun())[-100:])
+    """
+    return Case(code, said)
+
+
+def never_connects(url, before=""):
+    """The listener accepts nothing, so it answers no handshake, and has room for one connection to wait."""
+    code = f"""
+        import os, socket
+        with socket.create_server(("127.0.0.1", 0), backlog=0) as listener, socket.socket() as other:
+            port = listener.getsockname()[1]
+            {before}
+            await model(base_url=f"{url}", timeout=0.1).complete("Hi")
+    """
+    return Case(code, "within 0.1 s")
+
+
+def local_case(code, said):
+    def fetch():
+        from crewrt.providers.model_files import gguf_file
+
+        gguf_file(SMALL)
+
+    load = f"from crewrt.providers.local import serve\nserve({SMALL!r})"
+    return Case(f"llm = LLM('local/{SMALL}', max_tokens=1)\n{code}", said, files=fetch, load=load)
+
+
+def mcp_case(transport, tool, said, options=""):
+    """After the refusal, the server must answer another call."""
+    code = f"""
+        from tests.tools.mcp_flood import flooding
+        async with flooding({transport!r}, {options}) as server:
+            offered = {{tool.name: tool for tool in await server.get_tools()}}
+            try:
+                print(len(await offered[{tool!r}].arun()), "characters", end=" ")
+            except tools.ToolError as error:
+                print(error, end=" ")
+            server.timeout = 60
+            assert await offered["ping"].arun() == "pong"
     """
     return Case(code, said)
 
@@ -142,6 +193,9 @@ def queued(quota):
     return Case(code, "1995 waited", Chat("ok", usage={"prompt_tokens": 1, "completion_tokens": 99}))
 
 
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRANSPORTS = ("stdio", "json", "events")
+PROXY = "os.environ.update(https_proxy=f'http://127.0.0.1:{port}', no_proxy='')"
 ASK, STREAM = "await model().complete('Hi')", "await model().complete('Hi', stream=True)"
 RECALL = "await Memory(embedder=embedder({})).recall('Hi')"
 LOOPING = "await agent(always(ToolCall('ping')), ping, max_iter=10**9, {}).kickoff('Go')"
@@ -150,7 +204,12 @@ UNPACK = "from crewrt.runtime.codec import pack, unpack\n"
 MCP = "await tools.MCPServer(command=sys.executable, args=['-c', 'import sys; sys.stdin.read()'], connect_timeout=0.1)"
 
 CASES = {
-    "Silence from a model": [Case("await model(timeout=0.1).complete('Hi')", "silent for 0.1 s", Raw([HANG]))],
+    "Silence from a model": [
+        Case("await model(timeout=0.1).complete('Hi')", "silent for 0.1 s", Raw([HANG])),
+        never_connects("http://127.0.0.1:{port}", "other.connect(listener.getsockname())"),
+        never_connects("https://127.0.0.1:{port}"),
+        never_connects("https://model.invalid", PROXY),
+    ],
     "One request": [
         Case("await model(total_timeout=0.2).complete('Hi', stream=True)", "after 0.2 s", Raw([": \n\n"] * 10**6))
     ],
@@ -174,6 +233,13 @@ CASES = {
         Case(STREAM, "limit of 256 MB", endless(delta(content=MEGABYTE), "\n")),
         Case(STREAM, "limit of 256 MB", endless(f": {MEGABYTE}\n\n", "\n")),
     ],
+    "JSON values in a reply": [
+        Case(ASK, "limit of 2,000,000 values", lambda request: Raw(["[" + "[]," * 20_000_000 + "1]"])),
+        Case(RECALL.format(""), "limit of 2,000,000 values", lambda request: Raw(["[" + "{}," * 20_000_000 + "1]"])),
+        Case(STREAM, "limit of 2,000,000 values", lambda request: Raw(["data: [" + "[]," * 20_000_000 + "1]\n\n"])),
+        Case(STREAM, "limit of 2,000,000 values", lambda request: Raw([":a\n" * 20_000_000 + "\n"])),
+        Case(f"print(len(({ASK}).text))", "15000000", lambda request: Chat('\\",[{' * 3_000_000)),
+    ],
     "An error's body": [
         Case(ASK, "HTTP 500: xxx", endless(MEGABYTE, status=500)),
         Case(RECALL.format(""), "HTTP 400: xxx", endless(MEGABYTE, status=400)),
@@ -185,6 +251,12 @@ CASES = {
         Case("print(ToolCall.parse('f', '{\"a\":' * 10**6, None).problem)", "recursion limit"),
     ],
     "Tool calls in one reply": [tool_calls(1000, "1000\n"), tool_calls(100_000, "over the limit of 1,000")],
+    "A [local model's]": [
+        local_case("await llm.complete('word ' * 10_000)", "context size (8192 tokens)"),
+        local_case("await llm.complete(chr(0x1F9EC) * 250_000)", "context size (8192 tokens)"),
+        local_case("await llm.complete('word ' * 20_000_000)", "limit of 250,000"),
+        local_case("await Agent(name='A', llm=llm).kickoff('word ' * 4_000_000)", "limit of 250,000"),
+    ],
     "Tokens, requests, dollars or time": [
         Case(LOOPING.format("budget=Budget(max_requests=50)"), "BudgetExceededError"),
         Case(LOOPING.format("budget=Budget(max_tokens=5000)"), "BudgetExceededError"),
@@ -393,7 +465,18 @@ CASES = {
         pdf_case("limit of 20 MB", lambda: write_pdf("a.pdf", b"/X0 Do " * 1000, forms=[MEGABYTE])),
         pdf_case("limit of 1 GB", lambda: write_pdf("a.pdf", *[b"/X0 Do " * 10] * 200, forms=[MEGABYTE])),
     ],
+    "A PDF's page:": [
+        pdf_case("text over the limit of 1 MB", lambda: write_pdf("a.pdf", b"BT " + b"(abcdefghij)'" * 110_000)),
+        pdf_case("text over the limit of 1 MB", lambda: write_pdf("a.pdf", b"/X0 Do " * 99_999, forms=["x" * 150])),
+        pdf_case("tokens per stream", lambda: write_pdf("a.pdf", b"/X0 Do", forms=[b"(a)Tj " + b"1 " * 2_000_000])),
+        pdf_case("limit of 10 s", costly_fonts),
+    ],
     "Form objects": [
+        Case(
+            "print(sum(chunk.text.count('Text') for chunk in documents.FileLoader('a.pdf', 'pages').chunks()))",
+            "83521\n",
+            files=forms(4, 17),
+        ),
         pdf_case("limit of 100,000 times", forms(20, 10)),
         pdf_case("limit of 30 levels", forms(2000, 1)),
         pdf_case("limit of 30 levels", lambda: write_pdf("a.pdf", b"/X0 Do", forms=[b"/X0 Do"])),
@@ -460,15 +543,57 @@ CASES = {
             "10 pages\nToolError The crawl was stopped, since it took over 0.1 s",
         )
     ],
-    "An [MCP server's]": [Case(MCP + ".get_tools()", "within 0.1 s")],
+    "An [MCP server's]": [
+        Case(MCP + ".get_tools()", "within 0.1 s"),
+        Case("await tools.MCPServer(url=URL, connect_timeout=0.1).get_tools()", "within 0.1 s", Raw([HANG])),
+        *(mcp_case(transport, "hang", "did not answer within 0.1 s", "timeout=0.1") for transport in TRANSPORTS),
+    ],
+    "An MCP server's result": [
+        *(mcp_case(transport, "endless", "limit of 32 MB") for transport in (*TRANSPORTS, "gzip")),
+        *(mcp_case(transport, "dense", "limit of 1,000,000 JSON values") for transport in TRANSPORTS),
+        *(mcp_case(transport, "large", "20000000 characters") for transport in TRANSPORTS),
+    ],
+    "An MCP server's list": [
+        *(mcp_case(transport, "ping", "limit of 32 MB", "listing='endless'") for transport in TRANSPORTS),
+        mcp_case("stdio", "ping", "list of tools is over the limit of 32 MB", "listing='long pages'"),
+        mcp_case("stdio", "ping", "limit of 10,000 tools", "listing='many pages'"),
+    ],
+    "Runs at once, on a server": [
+        Case(
+            """
+            from collections import Counter
+            from tests.server.hosting import serving
+            async def hang(messages):
+                await asyncio.Event().wait()
+            async with serving([agent(hang)], drain_seconds=0) as api:
+                order = dict(name="helper", message="Hi")
+                print(Counter([(await api.call("POST", "/v1/runs", order))[0] for _ in range(2100)]))
+            """,
+            "{200: 2000, 429: 100}",
+        )
+    ],
     "A calculator's expression": [
         Case("await tools.calculate.arun('1+' * 10**7)", "over 500 characters"),
         Case("await tools.calculate.arun('9**9**9**9')", "limit of 1,000 digits"),
         Case("await tools.calculate.arun('factorial(10**900)')", "limit of 1,000 digits"),
     ],
 }
-ELSEWHERE = ("A [local model's]", "A [rule's]", "A chain of YAML", "[Simulations]")
-"""The first does not fit under the cap. The others, like the server's rows, are tested with their packages."""
+ELSEWHERE = {
+    "A [rule's]": ["rules/test_limits.py::test_a_rule_past_a_limit_is_not_saved"],
+    "A chain of YAML": ["project/test_limits.py::test_a_long_chain_of_tasks"],
+    "[Simulations]": ["testing/test_limits.py::test_too_many_repeats"],
+    "A request's body": ["server/test_limits.py::test_a_body_past_a_limit"],
+    "Ended runs and sessions": [
+        "server/test_limits.py::test_a_session_in_memory_cannot_grow_without_end",
+        "server/test_limits.py::test_the_oldest_runs_leave_memory_when_they_are_large",
+        "server/test_guards.py::test_only_sessions_with_a_history_count_against_the_limit",
+    ],
+    "The inputs and message": [
+        "distributed/test_fleet.py::test_a_request_past_the_limit_is_refused_and_leaves_nothing"
+    ],
+    "Workers lost": ["distributed/test_fleet.py::test_a_run_that_keeps_losing_workers_fails"],
+}
+"""Rows that are tested with their packages. The last two need a database, and are not capped."""
 
 
 @pytest.mark.parametrize(
@@ -479,15 +604,22 @@ async def test_input_past_a_limit(server, case):
     if case.files:
         await asyncio.to_thread(case.files)
 
-    assert case.said in await capped(case.code, server)
+    assert case.said in await capped(case.code, server, case.load)
 
 
 def test_each_limit_in_the_manual_has_a_case():
-    table = (ROOT / "docs/limits.md").read_text("utf-8").partition("| --- |\n")[2].partition("| **[Server]")[0]
+    table = (ROOT / "docs/limits.md").read_text("utf-8").partition("| --- |\n")[2].partition("\n\n")[0]
     rows = [line.removeprefix("| ") for line in table.splitlines() if not line.startswith("| **")]
 
     assert len(rows) >= len(CASES)
     assert [row for row in rows if not row.startswith((*CASES, *ELSEWHERE))] == []
+
+
+@pytest.mark.parametrize("test", [test for tests in ELSEWHERE.values() for test in tests])
+def test_a_test_that_is_named_for_a_limit_exists(test):
+    file, name = test.split("::")
+
+    assert name in [getattr(node, "name", "") for node in ast.parse((ROOT / "tests" / file).read_bytes()).body]
 
 
 async def test_many_items_of_a_response_take_linear_time(server):
