@@ -5,7 +5,7 @@ from copy import copy
 from typing import Any, Literal
 
 from crewrt.runtime.codec import pack, parts_of, unpack
-from crewrt.runtime.copies import ATOMS, clone, put_part, remove_part
+from crewrt.runtime.copies import ATOMS, clone, equal, put_part, remove_part
 
 Path = tuple[Any, ...]
 Change = tuple[Literal["set", "delete", "create", "extend", "add", "remove", "splice", "count"], Path, Any]
@@ -37,10 +37,10 @@ def differences(old: Any, new: Any, path: Path = (), lists: ListDifferences | No
     elif kind in ATOMS or (parts := parts_of(new)) is None:
         if not equal(old, new):
             yield "set", path, clone(new)
-    elif len(parts) < 64 or not equal(old, new):  # a large one is compared in one go first
+    elif (is_small := len(parts) < 64) or not equal(old, new):  # a large one is compared in one go first
         before = parts_of(old) or {}
         for key, item in parts.items():
-            if (earlier := before.get(key, ABSENT)) is not item:
+            if (earlier := before.get(key, ABSENT)) is not item and (is_small or not equal(earlier, item)):
                 yield from differences(earlier, item, (*path, key), lists)
         for key in before.keys() - parts.keys():
             yield "delete", (*path, key), None
@@ -54,13 +54,6 @@ def _list_differences(old: list[Any], new: list[Any], path: Path) -> Iterator[Ch
         for index, (earlier, item) in enumerate(zip(old, new, strict=True)):
             if not equal(earlier, item):
                 yield from differences(earlier, item, (*path, index))
-
-
-def equal(one: Any, other: Any) -> bool:
-    try:
-        return one is other or bool(one == other)
-    except (TypeError, ValueError):  # arrays and the like compare item by item
-        return False
 
 
 def applied(state: Any, changes: Sequence[Change]) -> Any:

@@ -5,8 +5,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from crewrt.flow.changes import ABSENT, Change, Path, apply_to, differences, equal, value_at
-from crewrt.runtime.copies import clone
+from crewrt.flow.changes import ABSENT, Change, Path, apply_to, differences, value_at
+from crewrt.runtime.copies import clone, equal
 from crewrt.runtime.values import describe_value, fingerprint_of
 
 _NUMBERS = (int, float, Decimal)
@@ -67,10 +67,15 @@ def redo_change(state: Any, change: Change) -> None:
     if action == "splice":  # items that have only moved stay the same objects
         start, stop, items = value
         spare = value_at(state, path)[start:stop]
-        value = start, stop, [spare.pop(spare.index(item)) if item in spare else clone(item) for item in items]
+        value = start, stop, [_taken(spare, item) for item in items]
     elif action == "count":
         (old, new), now = value, value_at(state, path)
         action, value = "set", new if now == old or type(now) not in (type(old), type(new)) else now + new - old
     else:
         value = clone(value)
     apply_to([state], [(action, path, value)], lambda holder, key: value_at(holder, (key,)))
+
+
+def _taken(spare: list[Any], item: Any) -> Any:
+    index = next((index for index, each in enumerate(spare) if equal(each, item)), None)
+    return clone(item) if index is None else spare.pop(index)

@@ -3,7 +3,7 @@ import json
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -391,3 +391,40 @@ async def test_misspelt_settings_and_inputs_are_not_dropped_in_silence():
     with pytest.raises(ConfigurationError, match="Did you mean 'winner'"):
         await Typed().kickoff({"winer": "Ann"})
     assert await Plain(checkpoints=["A"]).kickoff() == ["A"]
+
+
+@pytest.mark.parametrize("shape", ["by id", "partly compared", "by identity"])
+async def test_an_edit_is_saved_whatever_its_class_calls_equal(checkpoint, shape):
+    class Ticket(BaseModel):
+        key: int
+        note: str
+
+        def __eq__(self, other):
+            return self.key == other.key
+
+        def __hash__(self):
+            return self.key
+
+    @dataclass(eq=shape != "by identity")
+    class Job:
+        key: int
+        note: str = field(compare=False)
+
+    kind = Ticket if shape == "by id" else Job
+
+    class Desk(Flow):
+        @start()
+        async def edit(self):
+            self.state["open"][0].note = "edited"
+
+        @listen(edit)
+        async def left(self):
+            self.state["open"].append(kind(key=1, note="left"))
+
+        @listen(edit)
+        async def right(self):
+            self.state["open"].append(kind(key=2, note="right"))
+
+    await Desk(checkpoint=checkpoint, open=[kind(key=0, note="new")]).kickoff(run_id="r")
+    saved = await Desk.from_state("r", checkpoint)
+    assert [each.note for each in saved.state["open"]] == ["edited", "left", "right"]
