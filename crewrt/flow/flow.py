@@ -123,9 +123,7 @@ class Flow(Runnable[Any], Generic[S]):
     def state(self) -> S:
         """In a method, that method's view; elsewhere, what the finished methods have made of it."""
         if step := self._method_in_progress():
-            if (scope := active_scope.get()) and (step.inner_writes or scope is not step):
-                return step.state_for(scope)  # type: ignore[no-any-return]
-            return step.state() if step.view is None else step.view  # type: ignore[no-any-return]
+            return step.state_for(active_scope.get() or step)  # type: ignore[no-any-return]
         if self._running is not None and running_loop() is None:  # a thread that a method started has no context
             steps = list(self._running.in_progress.values())
             return steps[0].state() if len(steps) == 1 else self._shared.stray_view()  # type: ignore[no-any-return]
@@ -327,7 +325,7 @@ class Flow(Runnable[Any], Generic[S]):
             return UUID(self.flow_id)
 
     def _store_request(self, request: dict[str, Any]) -> dict[str, Any]:
-        return pack(request, "kickoff")  # type: ignore[no-any-return]
+        return pack(clone(request), "kickoff")  # type: ignore[no-any-return]
 
     def _load_request(self, stored: dict[str, Any]) -> dict[str, Any]:
         return unpack(stored)  # type: ignore[no-any-return]

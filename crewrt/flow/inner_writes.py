@@ -1,17 +1,21 @@
 """Writes to the state by tools, callbacks and other steps inside a method.
 
 A method that is resumed runs again from its top, but those steps do not, so each one's record holds its writes. They
-all share the method's view, which this only watches: a change is put down to whoever asked for the state last.
+all share the method's view, which this only watches: a change is put down to the task that is running, if that has
+asked for the state, and otherwise to whoever asked last.
 """
 
+import asyncio
 import time
 from contextlib import suppress
+from functools import partial
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
 from crewrt.errors import ConfigurationError, ResumeMismatchError
 from crewrt.flow.changes import Change, Path, applied, differences, name_of, pack_changes, unpack_changes
 from crewrt.flow.redoing import anchor_of, as_count, fits, list_edits, redo_change
+from crewrt.flow.waking import follow
 from crewrt.runtime.copies import TOO_DEEP
 from crewrt.runtime.recording import Recording, replayable_below
 from crewrt.runtime.scope import Scope
@@ -34,6 +38,9 @@ class InnerWrites:
         self._writers: Writers = []
         self._waiting: list[Writers] = []
         """Those that asked before, and may still hold a part of the state."""
+        self._followed: dict[asyncio.Task[Any], Scope] = {}
+        self._interrupted: Writers | None = None
+        """Whoever had the state when a task woke, unless it has been asked for since."""
         self._entries: dict[Recording[Any], dict[int, Entry]] = {}
         self._made: set[int] = set()
         self._set_at: dict[Path, int] = {}
@@ -41,13 +48,42 @@ class InnerWrites:
         self._saved: dict[str, list[Entry]] | None = None
 
     def hand_to(self, scope: Scope) -> None:
-        writers = [step for step in self._replayable_around(scope) if step.is_open]
+        writers = self._writers_at(scope)
         with self._lock:
+            self._interrupted = None
             if writers == self._writers:
                 return
             self._switch_to(writers)
             if self._waiting and not writers and (loop := running_loop()):
                 loop.call_soon(self._give_back)
+
+    def follow_caller(self, scope: Scope) -> None:
+        if running_loop() is scope.run.loop and (task := asyncio.current_task()):
+            self.follow(task, scope)
+
+    def follow(self, task: "asyncio.Task[Any]", scope: Scope) -> None:
+        """It may hold a part of the state across an await, as in `self.state.items.append(await fetch())`."""
+        is_new, self._followed[task] = task not in self._followed, scope
+        if is_new:
+            task.get_loop().call_soon_threadsafe(follow, task, partial(self._wake, task), self._rest)
+
+    def _wake(self, task: "asyncio.Task[Any]") -> bool:
+        if not (scope := self._followed[task]).is_open or task.done():
+            del self._followed[task]
+            return False
+        writers = self._writers_at(scope)
+        with self._lock:
+            if writers != self._writers:
+                self._interrupted = self._writers
+                self._switch_to(writers)
+        return True
+
+    def _rest(self) -> None:
+        with self._lock:
+            interrupted, self._interrupted = self._interrupted, None
+            if interrupted is not None and all(step.is_open for step in interrupted):
+                self._switch_to(interrupted)
+        self._give_back()
 
     def entries_of(self, step: Recording[Any]) -> list[Entry]:
         with self._lock:
@@ -134,6 +170,9 @@ class InnerWrites:
             writer.ledgers = {**writer.ledgers, self._method.path: self}
             if entry:
                 self._entries.setdefault(writer, {})[entry[0]] = entry
+
+    def _writers_at(self, scope: Scope) -> Writers:
+        return [step for step in self._replayable_around(scope) if step.is_open]
 
     def _replayable_around(self, scope: Scope) -> Writers:
         return replayable_below(self._method.path, scope)

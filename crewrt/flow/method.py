@@ -1,5 +1,6 @@
 """One run of one flow method, as a step. Its output, route and changes to the state commit as one record."""
 
+import asyncio
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +38,7 @@ class Completion:
         record = {
             "order": self.order,
             "method": self.method,
-            "output": pack(self.output, f"The result of {self.method}"),
+            "output": pack(clone(self.output), f"The result of {self.method}"),
         }
         optional = {
             "label": self.label,
@@ -63,6 +64,8 @@ class MethodRun(Step[Completion]):
     view: Any = None
     """The state as this method sees it, once it has asked for it."""
     inner_writes: InnerWrites | None = None
+    body: Any = None
+    """The coroutine of an async method."""
     fired: list[Firing]
     _stored: Any = None
 
@@ -90,7 +93,9 @@ class MethodRun(Step[Completion]):
             label = result.outcome or (label_of(result.output) if method.is_router else None)
             return Completion(method.name, result, label, asks=True)
         arguments = (flow, self._argument()) if method.parameter else (flow,)
-        output = await (method.function(*arguments) if method.is_async else call_user(method.function, *arguments))
+        if method.is_async:
+            self.body = method.function(*arguments)
+        output = await (self.body or call_user(method.function, *arguments))
         return Completion(method.name, output, label_of(output) if method.is_router else None, inputs=self.inputs)
 
     def _argument(self) -> Any:
@@ -106,7 +111,11 @@ class MethodRun(Step[Completion]):
 
     def state_for(self, scope: Scope) -> Any:
         """The view, for the method's own code or for a step inside it."""
-        self.ledger().hand_to(scope)
+        if scope is self and self.inner_writes is None and getattr(self.body, "cr_running", True):
+            return self.state() if self.view is None else self.view
+        ledger = self.ledger()
+        ledger.hand_to(scope)
+        ledger.follow_caller(scope)
         return self.view
 
     def take_over(self) -> None:
@@ -114,9 +123,13 @@ class MethodRun(Step[Completion]):
             self.inner_writes.hand_to(self)
 
     def ledger(self) -> InnerWrites:
-        self.state()
-        with self.kickoff.state.lock:
-            self.inner_writes = self.inner_writes or InnerWrites(self)
+        if self.inner_writes is None:
+            was_read = self.view is not None
+            self.state()
+            with self.kickoff.state.lock:
+                self.inner_writes = self.inner_writes or InnerWrites(self)
+            if was_read and self.body and isinstance(self.own_task, asyncio.Task):
+                self.inner_writes.follow(self.own_task, self)
         return self.inner_writes
 
     def settle(self, result: Completion) -> None:

@@ -11,7 +11,7 @@ from crewrt.flow import Flow, start
 from crewrt.testing import ToolCall
 from tests.builders import agent, crew, tool_results
 
-LEAVES = ["step", "agent", "approval", "crew", "failure", "hook", "session", "question", "batch"]
+LEAVES = ["step", "agent", "approval", "crew", "failure", "hook", "session", "question", "batch", "plain"]
 BRANCHES = ["sequence", "gather", "tool", "flow"]
 HOOKS = ["before_model", "after_model", "before_tool", "after_tool"]
 
@@ -33,7 +33,7 @@ class Interpreter:
         kind, number, parts, seconds = node
 
         async def work():
-            await asyncio.sleep(seconds)
+            self.top.state["log"].append(await asyncio.sleep(seconds, number))
             result = f"{number} {await self.each(flow, parts)}"
             self.calls.append(f"work {number}")
             self.top.state["log"].append(number)
@@ -73,6 +73,8 @@ class Interpreter:
                 return await flow.ask(f"Question {number}?")
             case "batch":
                 return [output.raw for output in await helper.kickoff_for_each(["a", "b", "a"])]
+            case "plain":
+                return self.top.state["log"].append(await asyncio.sleep(seconds, number))
             case "sequence":
                 return await self.each(flow, parts)
             case "gather":

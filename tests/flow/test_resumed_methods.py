@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import subprocess
+import threading
 import weakref
 from contextlib import suppress
 from decimal import Decimal
@@ -329,6 +330,46 @@ async def test_writes_that_span_an_await_belong_to_whoever_made_them(across_a_pa
         return sorted(flow.state["log"])
 
     assert await across_a_pause(work, log=[]) == ["more", "own", "quick", "slow"]
+
+
+@pytest.mark.parametrize("is_sync", [False, True])
+@pytest.mark.parametrize("in_a_branch", [False, True])
+async def test_a_write_in_one_line_with_an_await_is_made_once(across_a_pause, is_sync, in_a_branch):
+    attempts = count()
+
+    async def work(flow):
+        loop, asked, written = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
+        if next(attempts):
+            asked.set()
+
+        def in_a_thread():
+            items = flow.state["items"]
+            items.append("before")
+            loop.call_soon_threadsafe(asked.set)
+            written.wait()
+            items.append("after")
+            return "ok"
+
+        async def on_the_loop():
+            flow.state["items"].append("before")
+            asked.set()
+            flow.state["items"].append(await asyncio.to_thread(written.wait) and "after")
+            return "ok"
+
+        async def fetch():
+            await asked.wait()
+            loop.call_later(0.01, written.set)
+            return "own"
+
+        async def own():
+            flow.state["items"].append(await fetch())
+
+        kickoff = asyncio.create_task(user_of(in_a_thread if is_sync else on_the_loop).kickoff("Go"))
+        await (asyncio.gather(own()) if in_a_branch else own())
+        await kickoff
+        return sorted(flow.state["items"])
+
+    assert await across_a_pause(work, items=[]) == ["after", "before", "own"]
 
 
 async def test_a_count_holds_nothing_twice_of_a_tool_that_runs_again(saved_in):
