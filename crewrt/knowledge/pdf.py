@@ -2,10 +2,8 @@
 
 import re
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -19,27 +17,18 @@ from crewrt.knowledge.terms import storable
 try:
     import pypdf
     from pypdf.errors import DependencyError, LimitReachedError
-    from pypdf.filters import decode_stream_data
-    from pypdf.generic import NameObject, StreamObject
+
+    from crewrt.knowledge.pdf_survey import MOST_FORMS, Survey, entry, refusal, unpacked
 except ImportError as error:
     raise ConfigurationError(needs_extra("Reading a PDF", "pdf", error)) from None
 
 MOST_PAGES = 50_000
-LARGEST_PAGE = 20 * 2**20
-LARGEST_DOCUMENT = 2**30
-"""Both are of unpacked drawing commands, without images and fonts. A form counts each time that it is drawn."""
-MOST_FORMS = 100_000
-DEEPEST_FORM = 30
 LONGEST_TEXT = 2**20
 """Bytes of text on a page. The time that pypdf takes grows with their square."""
 PAGE_SECONDS = 10
 """Of processor time. It catches what sizes don't foretell, such as fonts that are costly to set up."""
-LARGEST_DECORATION = 5000
-"""Lines that take more bytes than this are a drawing or outlined letters, and no longer the border of a blank page."""
 
-_DRAWN = re.compile(rb"(/[^\s/]++)\s++Do\b")
 _MAY_WRITE = re.compile(rb"T[jJ]|Do|['\"]")
-_INLINE_IMAGE = re.compile(rb"BI\s*+/")
 
 
 def pdf_pages(path: Path, password: str | None, *, skip_pictures: bool) -> Iterator[str]:
@@ -62,7 +51,7 @@ def pdf_pages(path: Path, password: str | None, *, skip_pictures: bool) -> Itera
 def _texts(path: Path, pages: Any, skip_pictures: bool) -> Iterator[str]:
     if len(pages) > MOST_PAGES:
         raise DocumentError(f"{path} has {len(pages):,} pages, over the limit of {MOST_PAGES:,}. Split it.")
-    illustrated = _Survey(path).pages_with_pictures(pages)
+    illustrated = Survey(path).pages_with_pictures(pages)
     texts = {} if skip_pictures else {number: _text_of(path, number, pages[number - 1]) for number in illustrated}
     lost = [number for number, text in texts.items() if not text.strip()]
     if 0 < len(lost) < len(pages):
@@ -88,11 +77,7 @@ def _text_of(path: Path, number: int, page: Any) -> str:
         try:
             return storable(_MeteredPage(page).text())  # broken fonts give lone surrogates
         except _PastLimit as problem:
-            raise _refusal(path, number, str(problem)) from None
-
-
-def _refusal(path: Path, number: int, problem: str) -> DocumentError:
-    return DocumentError(f"Page {number} of {path} {problem}. Remove the page.")
+            raise refusal(path, number, str(problem)) from None
 
 
 class _PastLimit(BaseException):
@@ -109,7 +94,7 @@ class _MeteredPage(pypdf.PageObject):
         self._written, self._deadline = 0, time.thread_time() + PAGE_SECONDS
 
     def text(self) -> str:
-        return self._read(_entry(self, "/Contents"), partial(self.extract_text, visitor_operand_before=self._visit))
+        return self._read(entry(self, "/Contents"), partial(self.extract_text, visitor_operand_before=self._visit))
 
     def extract_xform_text(self, xform: Any, *args: Any, **kwargs: Any) -> str:
         if id(xform) in self._form_texts:
@@ -120,7 +105,7 @@ class _MeteredPage(pypdf.PageObject):
 
     def _read(self, contents: Any, extract: Callable[[], str]) -> str:
         try:  # given a visitor, pypdf would parse even a drawing with no text
-            return extract() if any(map(_MAY_WRITE.search, _unpacked(contents))) else ""
+            return extract() if any(map(_MAY_WRITE.search, unpacked(contents))) else ""
         except LimitReachedError as error:
             raise _PastLimit(f"is over a limit of pypdf: {str(error).rstrip('.')}") from None
 
@@ -137,85 +122,3 @@ class _MeteredPage(pypdf.PageObject):
             raise _PastLimit(f"has text over the limit of {LONGEST_TEXT >> 20} MB")
         if time.thread_time() > self._deadline:
             raise _PastLimit(f"takes over the limit of {PAGE_SECONDS} s to read")
-
-
-@dataclass(slots=True)
-class _Drawing:
-    """What a page or a form draws, with all the forms inside it."""
-
-    size: int
-    has_image: bool
-    has_letters: bool
-    forms: int = 0
-    depth: int = 0
-
-
-class _Survey:
-    """Measures without parsing, and each form once, so it is quick however often forms repeat each other."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._number = path, 0
-        self._forms: dict[int, _Drawing] = {}
-
-    def pages_with_pictures(self, pages: Any) -> list[int]:
-        found, total = [], 0
-        for self._number, page in enumerate(pages, 1):
-            drawing = self._measure(_entry(page, "/Contents"), _objects_of(page), 0)
-            if (total := total + drawing.size) > LARGEST_DOCUMENT:
-                raise DocumentError(f"{self._path} unpacks to over the limit of {LARGEST_DOCUMENT >> 30} GB. Split it.")
-            if drawing.has_image or (not drawing.has_letters and drawing.size > LARGEST_DECORATION):
-                found.append(self._number)
-        return found
-
-    def _measure(self, contents: Any, objects: Any, level: int) -> _Drawing:
-        data = bytearray()
-        for part in _unpacked(contents):
-            data += part + b"\n"
-            self._check(size=len(data))
-        drawing = _Drawing(len(data), bool(_INLINE_IMAGE.search(data)), b"Tj" in data or b"TJ" in data)
-        for name, times in Counter(found[1] for found in _DRAWN.finditer(data)).items() if objects else ():
-            drawn = _entry(objects, NameObject.unnumber(bytes(name)).decode(errors="replace"))
-            if _entry(drawn, "/Subtype") == "/Image":
-                drawing.has_image = True
-            elif isinstance(drawn, StreamObject):
-                form = self._form(drawn, objects, level + 1)
-                drawing.size += times * form.size
-                drawing.forms += times * (form.forms + 1)
-                drawing.depth = max(drawing.depth, form.depth + 1)
-                drawing.has_image |= form.has_image
-                drawing.has_letters |= form.has_letters
-                self._check(drawing.size, drawing.forms, drawing.depth)
-        return drawing
-
-    def _form(self, form: Any, outer_objects: Any, level: int) -> _Drawing:
-        if id(form) not in self._forms:  # the reader keeps each object, so ids are not used twice
-            self._check(depth=level)
-            self._forms[id(form)] = self._measure(form, _objects_of(form) or outer_objects, level)
-        return self._forms[id(form)]
-
-    def _check(self, size: int = 0, forms: int = 0, depth: int = 0) -> None:
-        if size > LARGEST_PAGE:
-            problem = f"unpacks to over the limit of {LARGEST_PAGE >> 20} MB"
-        elif forms > MOST_FORMS:
-            problem = f"draws form objects over the limit of {MOST_FORMS:,} times"
-        elif depth > DEEPEST_FORM:
-            problem = f"has form objects nested over the limit of {DEEPEST_FORM} levels"
-        else:
-            return
-        raise _refusal(self._path, self._number, problem)
-
-
-def _unpacked(contents: Any) -> Iterator[bytes]:
-    for stream in contents if isinstance(contents, list) else [contents]:
-        if stream is not None and isinstance(stream := stream.get_object(), StreamObject):
-            yield decode_stream_data(stream)  # get_data() would keep a copy
-
-
-def _objects_of(holder: Any) -> Any:
-    objects = _entry(_entry(holder, "/Resources"), "/XObject")
-    return objects if isinstance(objects, dict) else None
-
-
-def _entry(holder: Any, name: str) -> Any:
-    """Indexing follows a reference, which `get` does not."""
-    return holder[name] if isinstance(holder, dict) and name in holder else None

@@ -7,7 +7,7 @@ SCAN = b"q 612 0 0 792 0 0 cm BI /W 2 /H 2 /BPC 8 /CS /G ID abcd EI Q"
 """As a page: a picture and no text."""
 
 
-def write_pdf(path, *pages, password=None, forms=()):
+def write_pdf(path, *pages, password=None, forms=(), packed=True):
     """A page or a form is text, or drawing commands as bytes. These may draw /Image, and the forms /X0, /X1 and on."""
     writer, objects = PdfWriter(), DictionaryObject()
     font = _names(Type="/Font", Subtype="/Type1", BaseFont="/Helvetica")
@@ -17,7 +17,7 @@ def write_pdf(path, *pages, password=None, forms=()):
         plain = DecodedStreamObject()
         plain.set_data(content if isinstance(content, bytes) else f"BT /F1 12 Tf 72 720 Td ({content}) Tj ET".encode())
         plain.update(_names(**entries))
-        return writer._add_object(plain.flate_encode())
+        return writer._add_object(plain.flate_encode() if packed else plain)
 
     objects.update(_names(Image=stream(b"abcd", Subtype="/Image")))
     objects.update(

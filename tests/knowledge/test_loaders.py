@@ -149,3 +149,9 @@ def test_an_unreadable_file_names_the_cause(tmp_path, name, content, cause):
 def test_settings_that_can_not_work_are_refused(options):
     with pytest.raises(ConfigurationError, match=list(options)[-1]):
         StringLoader("text", **options)
+
+
+def test_a_pdf_need_not_be_compressed(tmp_path):
+    path = write_pdf(tmp_path / "plain.pdf", "Bees fly.", b"/X0 Do", forms=["Ants walk."], packed=False)
+
+    assert [chunk.text.strip() for chunk in FileLoader(path, "pages").chunks()] == ["Bees fly.", "Ants walk."]
