@@ -27,6 +27,8 @@ HEADLINE = {
 FEATURES = {
     "sync_tools": AGENT_PEERS,
     "sync_flow": ["langgraph", "crewai"],
+    "laps:100": ["langgraph", "crewai"],
+    "laps:1000": ["langgraph", "crewai"],
     "blocking": PEERS,
     "tools:100": AGENT_PEERS,
     "tools:1000": [],

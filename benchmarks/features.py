@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from pydantic import BaseModel
 
-from benchmarks.runtimes import add, add_in_a_thread, spare_tool
+from benchmarks.runtimes import add, add_in_a_thread, note, spare_tool
 from benchmarks.workloads import AT_ONCE, ROUNDS, SECONDS, checked, cpu_for_each, flow, loop
 
 
@@ -28,6 +28,16 @@ async def sync_tools(runtime, url):
 
 async def sync_flow(runtime, url):
     return await flow(runtime, url, is_async=False)
+
+
+async def laps(runtime, url, size):
+    run, expected = await runtime.cycle(size), [note(lap) for lap in range(size)]
+
+    async def job(number):
+        if await run() != expected:
+            raise SystemExit("Wrong notes after the cycle")
+
+    return {"µs a lap": 1e6 * await cpu_for_each(job, 1) / size}
 
 
 async def tools(runtime, url, size):

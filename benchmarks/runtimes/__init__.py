@@ -3,7 +3,7 @@
 `agent(url, model, store)` returns `async run(prompt) -> answer` for an agent with the `add` tool, checkpointed to the
 SQLite file `store` if that is given. `streamer(url, model)` returns `run(prompt)`, an async iterator of text.
 `variant(url, model, **features)` is `agent` with one feature in use, and `blocking` is it through the sync interface.
-The workloads that only some runtimes take part in use `chain`, `managed`, `batcher` and `relay`.
+The workloads that only some runtimes take part in use `chain`, `cycle`, `managed`, `batcher` and `relay`.
 """
 
 INSTRUCTIONS = "You add numbers with the add tool."
@@ -48,3 +48,30 @@ def chain_class(flow, length, is_async):
 
     members = {f"link{index}": link(index) for index in range(length)}
     return type(flow.Flow)("Chain", (flow.Flow,), {**members, "__module__": __name__})
+
+
+def note(lap):
+    return {"role": "assistant", "content": f"Note {lap}"}
+
+
+def cycle_class(flow, laps):
+    """A flow that appends a message to its state on each lap."""
+
+    class Cycle(flow.Flow):
+        max_method_calls: int = laps
+
+        @flow.start()
+        async def begin(self):
+            self.state["notes"] = []
+
+        @flow.router(flow.or_(begin, "again"))
+        async def lap(self):
+            notes = self.state["notes"]
+            notes.append(note(len(notes)))
+            return "again" if len(notes) < laps else "done"
+
+        @flow.listen("done")
+        async def finish(self):
+            return self.state["notes"]
+
+    return Cycle

@@ -5,7 +5,7 @@ from crewai.state.checkpoint_config import CheckpointConfig
 from crewai.state.provider.sqlite_provider import SqliteProvider
 from crewai.tools import BaseTool
 
-from benchmarks.runtimes import INSTRUCTIONS, chain_class
+from benchmarks.runtimes import INSTRUCTIONS, chain_class, cycle_class
 
 
 class Add(BaseTool):
@@ -38,6 +38,13 @@ async def chain(length, is_async):
 
     cls = chain_class(flow, length, is_async)
     return lambda number: cls(suppress_flow_events=True).kickoff_async({"total": number})
+
+
+async def cycle(laps):
+    from crewai.flow import flow
+
+    cls = cycle_class(flow, laps)
+    return lambda: cls(suppress_flow_events=True).kickoff_async()
 
 
 async def managed(url, model):

@@ -1,7 +1,7 @@
 """One shared Crew, with default settings."""
 
 import crewrt
-from benchmarks.runtimes import INSTRUCTIONS, add, add_in_a_thread, chain_class
+from benchmarks.runtimes import INSTRUCTIONS, add, add_in_a_thread, chain_class, cycle_class
 
 
 def crew_for(url, model, tools, checkpoint=None, managed=False):
@@ -21,6 +21,13 @@ async def chain(length, is_async):
 
     cls = chain_class(flow, length, is_async)
     return lambda number: cls().kickoff({"total": number})
+
+
+async def cycle(laps):
+    from crewrt import flow
+
+    cls = cycle_class(flow, laps)
+    return lambda: cls().kickoff()
 
 
 async def managed(url, model):

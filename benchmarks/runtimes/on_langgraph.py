@@ -1,12 +1,13 @@
+import operator
 import os
 from itertools import count
-from typing import TypedDict
+from typing import Annotated, TypedDict
 
 from langchain.agents import create_agent
 from langchain.agents.structured_output import ProviderStrategy
 from langchain_openai import ChatOpenAI
 
-from benchmarks.runtimes import INSTRUCTIONS, add, add_in_a_thread
+from benchmarks.runtimes import INSTRUCTIONS, add, add_in_a_thread, note
 
 
 def build(url, model, tools, saver=None):
@@ -53,6 +54,26 @@ async def chain(length, is_async):
 
     async def run(number):
         return (await graph.ainvoke({"total": number}, {"recursion_limit": length + 1}))["total"]
+
+    return run
+
+
+async def cycle(laps):
+    from langgraph.graph import END, START, StateGraph
+
+    class State(TypedDict):
+        notes: Annotated[list, operator.add]
+
+    async def lap(state):
+        return {"notes": [note(len(state["notes"]))]}
+
+    async def route(state):
+        return "lap" if len(state["notes"]) < laps else END
+
+    graph = StateGraph(State).add_node(lap).add_edge(START, "lap").add_conditional_edges("lap", route).compile()
+
+    async def run():
+        return (await graph.ainvoke({"notes": []}, {"recursion_limit": laps + 1}))["notes"]
 
     return run
 

@@ -1,6 +1,6 @@
 """Find what a method changed in a flow's state, and apply such changes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from typing import Any, Literal
 
@@ -37,13 +37,22 @@ def differences(old: Any, new: Any, path: Path = (), lists: ListDifferences | No
     elif kind in ATOMS or (parts := parts_of(new)) is None:
         if not equal(old, new):
             yield "set", path, clone(new)
-    elif (is_small := len(parts) < 64) or not equal(old, new):  # a large one is compared in one go first
-        before = parts_of(old) or {}
-        for key, item in parts.items():
-            if (earlier := before.get(key, ABSENT)) is not item and (is_small or not equal(earlier, item)):
-                yield from differences(earlier, item, (*path, key), lists)
-        for key in before.keys() - parts.keys():
-            yield "delete", (*path, key), None
+    else:
+        yield from _part_differences(parts_of(old) or {}, parts, path, lists)
+
+
+def _part_differences(
+    old: Mapping[Any, Any], new: Mapping[Any, Any], path: Path, lists: ListDifferences | None
+) -> Iterator[Change]:
+    is_large, keys = len(old) >= 64, list(new)
+    if is_large and keys[: len(old)] == list(old) and equal(list(old.values()), list(new.values())[: len(old)]):
+        keys, old = keys[len(old) :], {}  # keys were only added, which is found in one go
+    for key in keys:
+        earlier, item = old.get(key, ABSENT), new.get(key, ABSENT)
+        if earlier is not item and item is not ABSENT and not (is_large and equal(earlier, item)):
+            yield from differences(earlier, item, (*path, key), lists)
+    for key in old.keys() - new.keys():
+        yield "delete", (*path, key), None
 
 
 def _list_differences(old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:

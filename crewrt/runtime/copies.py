@@ -4,6 +4,7 @@ from collections import deque
 from copy import copy
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from operator import attrgetter
 from typing import Any
 from uuid import UUID
 from weakref import WeakSet
@@ -26,6 +27,7 @@ ATOMS = frozenset({str, int, float, bool, type(None), bytes, Decimal, UUID, date
 
 _SEQUENCES = (list, tuple, set, deque, bytearray)
 
+_fields_of = attrgetter("__dict__")
 _judged: WeakSet[type] = WeakSet()
 _loosely_equal: WeakSet[type] = WeakSet()
 """Classes whose `==` is not that of all their fields. While there are none, `==` is right, and far faster."""
@@ -64,16 +66,22 @@ def _clone(value: Any, room: list[int]) -> Any:
 
 def equal(one: Any, other: Any) -> bool:
     """Whether a value and its clone still hold the same."""
-    if not _loosely_equal or one is other:
-        return _is_equal(one, other)
     kind = type(one)
-    if kind in ATOMS or kind is not type(other):
+    if kind in ATOMS or kind is not type(other) or one is other:
+        return _is_equal(one, other)
+    if kind is list and one and isinstance(one[0], BaseModel) and _are_of_one_closed_model(one + other):
+        one, other = list(map(_fields_of, one)), list(map(_fields_of, other))  # a model's == costs four times as much
+    if not _loosely_equal:
         return _is_equal(one, other)
     if kind is list or kind is tuple:
         return len(one) == len(other) and all(map(equal, one, other))
     if (parts := parts_of(one)) is None or (others := parts_of(other)) is None:
         return _is_equal(one, other)
     return parts.keys() == others.keys() and all(map(equal, parts.values(), map(others.get, parts)))
+
+
+def _are_of_one_closed_model(items: list[BaseModel]) -> bool:
+    return items[0].model_config.get("extra") != "allow" and len(set(map(type, items))) == 1
 
 
 def _is_equal(one: Any, other: Any) -> bool:
