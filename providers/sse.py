@@ -7,10 +7,9 @@ from typing import Any
 from pydantic_core import from_json
 
 from crewrt.errors import LLMConnectionError, LLMError
-from crewrt.providers.json_size import JsonSize
+from crewrt.json_size import MOST_VALUES, JsonSize
 
 LARGEST_EVENT = 64 * 2**20
-MOST_VALUES = 2_000_000
 
 
 class EventReader:

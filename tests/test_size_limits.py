@@ -20,6 +20,17 @@ from tests.model_server import HANG, Chat, Raw, delta, failure, sse
 pytestmark = ON_LINUX
 
 MEGABYTE = "x" * 2**20
+LARGE_STATE = """
+    doubled, wide = [], [[0] * 10**4] * 10**6
+    for _ in range(60):
+        doubled = [doubled, doubled]
+    class Large(Flow):
+        @start()
+        async def write(self):
+            self.state["b"] = {written}
+            return {returned}
+    await Large(checkpoint=True).kickoff(dict(a={given}))
+"""
 
 
 @dataclass
@@ -238,6 +249,9 @@ CASES = {
         Case(RECALL.format(""), "limit of 2,000,000 values", lambda request: Raw(["[" + "{}," * 20_000_000 + "1]"])),
         Case(STREAM, "limit of 2,000,000 values", lambda request: Raw(["data: [" + "[]," * 20_000_000 + "1]\n\n"])),
         Case(STREAM, "limit of 2,000,000 values", lambda request: Raw([":a\n" * 20_000_000 + "\n"])),
+        Case(
+            "print(ToolCall.parse('f', '{\"a\": [' + '[],' * 20_000_000 + '1]}', None).problem)", "limit of 2,000,000"
+        ),
         Case(f"print(len(({ASK}).text))", "15000000", lambda request: Chat('\\",[{' * 3_000_000)),
     ],
     "An error's body": [
@@ -331,6 +345,10 @@ CASES = {
         deep_state("1", "nested(100_000)"),
         deep_state("1", "self.state"),
         Case("await crew(agent(always('ok')), 'Use {a}').kickoff({'a': nested(100_000)})", "nested too deeply"),
+    ],
+    "A flow's first state": [
+        Case(LARGE_STATE.format(given=given, written=written, returned=returned), "limit of 50,000,000 values")
+        for given, written, returned in [("doubled", 1, 1), (1, "doubled", 1), (1, 1, "doubled"), ("wide", 1, 1)]
     ],
     "Retries for a guardrail": [
         Case(
@@ -523,7 +541,12 @@ CASES = {
             "await tools.SerperDevTool(base_url=URL, api_key='test', fallback=False).arun('Hi')",
             "over 32 MB",
             endless(MEGABYTE),
-        )
+        ),
+        Case(
+            "await tools.SerperDevTool(base_url=URL, api_key='test', fallback=False).arun('Hi')",
+            "limit of 2,000,000 JSON values",
+            lambda request: Raw(["[" + "[]," * 10_000_000 + "1]"]),
+        ),
     ],
     "A [crawl]": [
         Case(

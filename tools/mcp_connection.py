@@ -16,7 +16,7 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import CONNECTION_CLOSED, INVALID_REQUEST, REQUEST_TIMEOUT, CallToolResult, Tool
 
-from crewrt.providers.json_size import JsonSize
+from crewrt.json_size import JsonSize
 from crewrt.runtime.step import describe
 from crewrt.tools.errors import ToolError
 from crewrt.tools.mcp_limits import LARGEST_MESSAGE, LIMITED_UTF8, MOST_TOOLS, excess, limit_response, on_excess

@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 import httpx2
 
-from crewrt.providers.json_size import JsonSize
+from crewrt.json_size import JsonSize
 
 LARGEST_MESSAGE = 32 * 2**20
 MOST_VALUES = 1_000_000

@@ -14,6 +14,7 @@ from yarl import URL
 
 from crewrt.agents.tools import BaseTool
 from crewrt.definition import Secret
+from crewrt.json_size import MOST_VALUES, has_too_many_values
 from crewrt.providers.transport import proxy_for
 from crewrt.tools.errors import ToolError, redact
 from crewrt.tools.keys import VARIABLES, get_api_key
@@ -89,6 +90,8 @@ class ServiceTool(BaseTool):
             data, has_more = await read_up_to(response, LARGEST_REPLY)
         if has_more:
             raise ToolError(f"The reply from {self.service} is over {LARGEST_REPLY >> 20} MB.")
+        if has_too_many_values(data):
+            raise ToolError(f"The reply from {self.service} is over the limit of {MOST_VALUES:,} JSON values.")
         with suppress(ValueError):
             return response, from_json(data)
         return response, None

@@ -9,6 +9,7 @@ from typing import Any, Literal, NotRequired, Protocol, Self, TypedDict
 from pydantic_core import from_json, to_json
 
 from crewrt.errors import ConfigurationError
+from crewrt.json_size import MOST_VALUES, has_too_many_values
 from crewrt.runtime.scope import TextKind
 from crewrt.usage import UsageMetrics
 
@@ -44,6 +45,8 @@ class ToolCall:
             text = arguments.strip()
             if not text and cut_off:
                 call.problem = _CUT_OFF
+            elif has_too_many_values(text.encode(errors="replace")):
+                call.problem = f"The arguments are over the limit of {MOST_VALUES:,} JSON values. Send less at a time."
             elif text not in _NO_ARGUMENTS:
                 try:
                     arguments = from_json(text, allow_inf_nan=False)

@@ -1,5 +1,6 @@
 """Measure JSON before it is parsed, since a value takes up to a hundred times its bytes in memory."""
 
+MOST_VALUES = 2_000_000
 _SLICE = 2**20
 
 
@@ -19,3 +20,7 @@ class JsonSize:
             self._quotes += len(parts) - 1
             self._escape = b"\\" if plain.endswith(b"\\") else b""
         return self
+
+
+def has_too_many_values(data: bytes) -> bool:
+    return len(data) > MOST_VALUES and JsonSize().add(data).values > MOST_VALUES
