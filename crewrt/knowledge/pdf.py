@@ -17,6 +17,7 @@ from crewrt.knowledge.terms import storable
 try:
     import pypdf
     from pypdf.errors import DependencyError, LimitReachedError
+    from pypdf.generic import NameObject
 
     from crewrt.knowledge.pdf_survey import MOST_FORMS, Survey, entry, refusal, unpacked
 except ImportError as error:
@@ -28,6 +29,7 @@ LONGEST_TEXT = 2**20
 PAGE_SECONDS = 10
 """Of processor time. It catches what sizes don't foretell, such as fonts that are costly to set up."""
 
+_HIDDEN, _PASSWORD = 1 << 1, 1 << 13
 _MAY_WRITE = re.compile(rb"T[jJ]|Do|['\"]")
 
 
@@ -80,6 +82,28 @@ def _text_of(path: Path, number: int, page: Any) -> str:
             raise refusal(path, number, str(problem)) from None
 
 
+def _typed_into(annotation: Any) -> tuple[Any, str]:
+    """The text box or field that an annotation shows, and its text."""
+    kind, flags = entry(annotation, "/Subtype"), entry(annotation, "/F")
+    if kind not in ("/FreeText", "/Widget") or (isinstance(flags, int) and flags & _HIDDEN):
+        return None, ""
+    if kind == "/FreeText":
+        return annotation, _words(entry(annotation, "/Contents"))
+    field = annotation if "/T" in annotation else entry(annotation, "/Parent")
+    value, flags = _words(entry(field, "/V")), entry(field, "/Ff")
+    if not value.strip() or (isinstance(flags, int) and flags & _PASSWORD):
+        return None, ""
+    return field, f"{_words(entry(field, '/TU') or entry(field, '/T'))}: {value}"
+
+
+def _words(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(each for each in value if isinstance(each, str))
+    if isinstance(value, NameObject):
+        return "" if value == "/Off" else value[1:]
+    return value if isinstance(value, str) else ""
+
+
 class _PastLimit(BaseException):
     """After an `Exception` inside a form, pypdf would go on without that form's text."""
 
@@ -94,7 +118,18 @@ class _MeteredPage(pypdf.PageObject):
         self._written, self._deadline = 0, time.thread_time() + PAGE_SECONDS
 
     def text(self) -> str:
-        return self._read(entry(self, "/Contents"), partial(self.extract_text, visitor_operand_before=self._visit))
+        drawn = self._read(entry(self, "/Contents"), partial(self.extract_text, visitor_operand_before=self._visit))
+        return "\n".join(filter(None, [drawn, *self._typed()]))
+
+    def _typed(self) -> Iterator[str]:
+        """Filled fields and text boxes show on the page, but are no part of its drawing."""
+        annotations, seen = entry(self, "/Annots"), set()
+        for each in annotations if isinstance(annotations, list) else ():
+            owner, text = _typed_into(each.get_object())
+            self._spend(len(text))
+            if text and id(owner) not in seen:  # the buttons of a group share a field
+                seen.add(id(owner))
+                yield text
 
     def extract_xform_text(self, xform: Any, *args: Any, **kwargs: Any) -> str:
         if id(xform) in self._form_texts:

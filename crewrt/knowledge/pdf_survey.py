@@ -14,7 +14,7 @@ from crewrt.knowledge.reading import DocumentError
 
 LARGEST_PAGE = 20 * 2**20
 LARGEST_DOCUMENT = 2**30
-"""Both are of unpacked drawing commands, without images and fonts. A form counts each time that it is drawn."""
+"""Both are of unpacked drawing commands, without images and fonts. A form with text counts each time it is drawn."""
 MOST_FORMS = 100_000
 DEEPEST_FORM = 30
 LARGEST_DECORATION = 5000
@@ -64,7 +64,7 @@ class Survey:
                 drawing.has_image = True
             elif isinstance(drawn, StreamObject):
                 form = self._form(drawn, objects, level + 1)
-                drawing.size += times * form.size
+                drawing.size += form.size * (times if form.has_letters else 1)  # a plot repeats its marker
                 drawing.forms += times * (form.forms + 1)
                 drawing.depth = max(drawing.depth, form.depth + 1)
                 drawing.has_image |= form.has_image

@@ -2,6 +2,8 @@ import random
 import tracemalloc
 
 import pytest
+from pypdf import PdfWriter
+from pypdf.generic import ArrayObject, DictionaryObject, NameObject, NumberObject, TextStringObject
 
 from crewrt.documents import DocumentError, FileLoader, StringLoader
 from crewrt.errors import ConfigurationError
@@ -116,6 +118,39 @@ def test_text_after_thousands_of_forms_is_not_dropped(tmp_path):
     path = write_pdf(tmp_path / "a.pdf", b"/X0 Do " * 5001 + b"/X1 Do", forms=[b"0 0 1 1 re f", "Legend"])
 
     assert [text.strip() for text, _ in cut(FileLoader(path))] == ["Legend"]
+
+
+def test_the_marker_of_a_scatter_plot_counts_once_towards_the_size_of_its_page(tmp_path):
+    path = write_pdf(tmp_path / "a.pdf", b"/X0 Do " * 3000 + b"/X1 Do", forms=[b"0 0 1 1 re f " * 1000, "Legend"])
+
+    assert [text.strip() for text, _ in cut(FileLoader(path))] == ["Legend"]
+
+
+def test_filled_fields_and_text_boxes_are_read_after_their_page(tmp_path):
+    writer = PdfWriter(clone_from=write_pdf(tmp_path / "a.pdf", "Order"))
+
+    def as_pdf(value):
+        if isinstance(value, str):
+            return NameObject(value) if value.startswith("/") else TextStringObject(value)
+        return NumberObject(value) if isinstance(value, int) else value
+
+    def part(**entries):
+        return writer._add_object(DictionaryObject({as_pdf(f"/{key}"): as_pdf(entries[key]) for key in entries}))
+
+    group = part(T="size", V="/Large")
+    fields = [
+        {"T": "f1", "TU": "Name", "V": "Zoë"},
+        *[{"Parent": group}] * 2,
+        {"T": "empty"},
+        {"T": "unticked", "V": "/Off"},
+        {"T": "hidden", "V": "x", "F": 2},
+        {"T": "password", "V": "x", "Ff": 8192},
+    ]
+    shown = [*(part(Subtype="/Widget", **field) for field in fields), part(Subtype="/FreeText", Contents="Paid")]
+    writer.pages[0][NameObject("/Annots")] = ArrayObject(shown)
+    writer.write(tmp_path / "b.pdf")
+
+    assert cut(FileLoader(tmp_path / "b.pdf")) == [("Order\nName: Zoë\nsize: Large\nPaid\n", "page 1")]
 
 
 def test_an_encrypted_pdf_needs_its_password(tmp_path):
