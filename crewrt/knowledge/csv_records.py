@@ -21,12 +21,12 @@ def csv_records(path: Path, delimiter: str | None = None, header_row: int | None
     """Rows are numbered as a spreadsheet shows them. Those above the header are kept, without names."""
     with open_text(path) as file:
         lines = _bounded_lines(file, path)
-        sample = list(islice(lines, SAMPLE_LINES))
+        sample = _first_lines(lines)
         if sample and (declared := re.fullmatch(r'"?sep=(.)"?[,;\t ]*\n?', sample[0], re.IGNORECASE)):
             delimiter, sample = delimiter or declared[1], sample[1:]
         delimiter = delimiter or _find_delimiter(sample)
         if header_row is None:
-            header_row = _find_header(_sampled(sample, delimiter))
+            header_row = _find_header(_sampled(sample, delimiter)[:SAMPLE_LINES])
         names: list[str] = []
         number, has_data = 0, False
         try:
@@ -56,23 +56,37 @@ def _bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
         yield line
 
 
-def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+def _first_lines(lines: Iterator[str]) -> list[str]:
+    """They go on to the end of a quoted cell, which may have more lines than the rest of the sample."""
+    sample = list(islice(lines, SAMPLE_LINES))
+    quotes, room = sum(line.count('"') for line in sample), min(csv.field_size_limit(), LONGEST_LINE)
+    while quotes % 2 and room > 0 and (line := next(lines, "")):
+        sample.append(line)
+        quotes, room = quotes + line.count('"'), room - len(line)
+    return sample
+
+
+def _rows(lines: Iterable[str], delimiter: str, *, strip: bool = True) -> Iterator[list[str]]:
     for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ", strict=True):
-        yield [cell.strip() for cell in row]
+        yield [cell.strip() for cell in row] if strip else row
 
 
-def _sampled(lines: list[str], delimiter: str) -> list[list[str]]:
+def _sampled(lines: list[str], delimiter: str, *, strip: bool = True) -> list[list[str]]:
     rows: list[list[str]] = []
     with suppress(csv.Error):  # the sample may end inside quotes, or the delimiter be the wrong one
-        rows.extend(_rows(lines, delimiter))
+        rows.extend(_rows(lines, delimiter, strip=strip))
     return rows
 
 
 def _find_delimiter(sample: list[str]) -> str:
-    """The one that gives most rows the same width. Commas lose a tie, since they also occur in numbers and prose."""
+    """The one that gives most lines the same width. Commas lose a tie, since they also occur in numbers and prose."""
 
     def regularity(delimiter: str) -> int:
-        return max(Counter(len(row) for row in _sampled(sample, delimiter) if len(row) > 1).values(), default=0)
+        lines: Counter[int] = Counter()
+        for row in _sampled(sample, delimiter, strip=False):
+            if len(row) > 1:  # counting rows would favour a wrong delimiter, which makes one of each line of a cell
+                lines[len(row)] += 1 + "".join(row).count("\n")
+        return max(lines.values(), default=0)
 
     best = max("\t;,|", key=regularity)
     divided = [len(row) > 1 for row in _sampled(sample, best) if any(row)]
@@ -97,7 +111,10 @@ def _find_header(rows: list[list[str]]) -> int:
 
 def _is_a_note(row: list[str], below: list[list[str]]) -> bool:
     """A line such as "Exported:,2030-01-02" can be as wide as the table. Then the next row names columns of numbers."""
-    looks_like_one = not any(below[0] if below else ()) or any(re.search(r":$|\d{4}", cell) for cell in row)
+    filled = [any(cells) for cells in below[:4]]
+    # On Windows, a careless csv.writer leaves an empty row after each.
+    is_set_apart = filled[:1] == [False] and filled != [False, True, False, True]
+    looks_like_one = is_set_apart or any(re.search(r":$|\d{4}", cell) for cell in row)
     if not looks_like_one or len(table := [cells for cells in below if any(cells)]) < 2:
         return False
     names, *data = table

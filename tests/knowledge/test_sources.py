@@ -55,6 +55,7 @@ def test_a_table_gives_the_same_facts_however_it_was_saved(read, content, above)
         ("note\nred, ripe\ngreen\nblue\n", {}, "note: red, ripe\nnote: green\nnote: blue"),
         ("Title\nname,note\nAnn,\nBob,\nCy,late\n", {}, "Title\nname: Ann\nname: Bob\nname: Cy | note: late"),
         ("Title\na,b\n1,2\n", {}, "Title\na: 1 | b: 2"),
+        ("name,size\r\r\nAnn,big\r\r\nBob,3\r\r\n", {}, "name: Ann | size: big\nname: Bob | size: 3"),
         (",a\nx,1\n", {}, "column 1: x | a: 1"),
         ("1:2\n", {"delimiter": ":", "header_row": 0}, "column 1: 1 | column 2: 2"),
         ("x,y\na,b\n1,2\n", {"header_row": 2}, "x | y\na: 1 | b: 2"),
@@ -62,6 +63,16 @@ def test_a_table_gives_the_same_facts_however_it_was_saved(read, content, above)
 )
 def test_tables_of_odd_shapes(read, content, options, facts):
     assert read(CSVKnowledgeSource, content, **options)[0][0] == facts
+
+
+@pytest.mark.parametrize("delimiter", ",;")
+@pytest.mark.parametrize("lines", [5, 250])
+def test_the_lines_of_a_cell_do_not_decide_the_delimiter(read, delimiter, lines):
+    code = "f(a, b);\n" * lines
+
+    [(text, _)] = read(CSVKnowledgeSource, f'id{delimiter}code\n1{delimiter}"{code}"\n2{delimiter}pass\n')
+
+    assert text == f"id: 1 | code: {code}id: 2 | code: pass"
 
 
 def test_rows_stay_whole_overlap_and_are_cited(read):
