@@ -1,6 +1,7 @@
 """Stop reading an MCP server's message at a limit. The SDK has an option only for server-sent events."""
 
 import codecs
+import re
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from contextvars import ContextVar
@@ -20,6 +21,8 @@ LIMITED_UTF8 = "crewrt_mcp_utf8"
 on_excess: ContextVar[Callable[[str], None]] = ContextVar("on_excess")
 """Is told which limit was passed. A connection sets it in its own task, which starts the one that reads the child."""
 
+_EVENT_END = re.compile(rb"\n\r?\n|\r\r")
+
 
 def excess(size: JsonSize) -> str | None:
     if size.bytes > LARGEST_MESSAGE:
@@ -34,14 +37,20 @@ def _check(size: JsonSize, report: Callable[[str], None], stop: type[Exception])
 
 
 async def limit_response(report: Callable[[str], None], response: httpx2.Response) -> None:
-    """A hook for the HTTP client. It counts after unpacking."""
+    """A hook for the HTTP client. It counts after unpacking, and each event of a stream by itself."""
     read = response.aiter_bytes
+    is_streamed = response.is_success and response.request.method != "DELETE"  # other bodies may be read whole
+    has_events = is_streamed and response.headers.get("content-type", "").lower().startswith("text/event-stream")
 
     async def limited(chunk_size: int | None = None) -> AsyncGenerator[bytes, None]:
-        size = JsonSize()
+        size, tail = JsonSize(), b""
         async with aclosing(read(chunk_size)) as pieces:
             async for piece in pieces:
-                _check(size.add(piece), report, httpx2.SSEError)  # the SDK then fails the request, and does not resume
+                parts = _EVENT_END.split(tail + piece) if has_events else [tail + piece]
+                for index, part in enumerate(parts):
+                    size = JsonSize().add(part) if index else size.add(part[len(tail) :])
+                    _check(size, report, httpx2.SSEError)  # the SDK then fails the request, and does not resume
+                tail = parts[-1][-2:]  # a read may cut the blank line that ends an event
                 yield piece
 
     response.aiter_bytes = limited  # type: ignore[method-assign]

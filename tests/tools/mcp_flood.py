@@ -6,7 +6,10 @@ from contextlib import asynccontextmanager, suppress
 from itertools import repeat
 
 MEGABYTE = b"x" * 2**20
-TOOLS = ("ping", "hang", "endless", "dense", "large")
+NOTIFICATION = (
+    b'{"jsonrpc": "2.0", "method": "notifications/message", "params": {"level": "info", "data": "%b"}}' % MEGABYTE
+)
+TOOLS = ("ping", "hang", "endless", "dense", "large", "chatty")
 
 
 def answer(request, listing):
@@ -83,6 +86,10 @@ async def flooding(transport, listing="short", **options):
             response.enable_compression(web.ContentCoding.gzip)
         await response.prepare(request)
         with suppress(ConnectionError):
+            if is_events and message.get("params", {}).get("name") == "chatty":
+                for end in (b"\n\n", b"\r\n\r\n", b"\r\r"):
+                    for _ in range(33):
+                        await response.write(b"data: " + NOTIFICATION + end)
             await response.write(b"data: " if is_events else b"")
             for piece in pieces:
                 await response.write(piece)

@@ -15,6 +15,7 @@ from crewrt.resources import aclose
 from crewrt.testing import ScriptedLLM, ToolCall
 from crewrt.tools import MCPServer, ToolError
 from tests.builders import agent, crew, python, spawn, tool_results, until
+from tests.tools.mcp_flood import flooding
 
 PROGRAM = str(Path(__file__).with_name("mcp_program.py"))
 
@@ -263,3 +264,8 @@ async def test_a_cache_does_not_stand_in_for_a_call_that_may_have_an_effect(hear
     await crew(agent(llm, stdio(idempotent=["pid"])), cache=True).kickoff()
 
     assert [event.tool_name for event in heard if getattr(event, "from_cache", False)] == ["pid"]
+
+
+async def test_notifications_in_a_stream_do_not_add_up_to_the_limit_of_a_message():
+    async with flooding("events") as server:
+        assert await call(server, "chatty") == "pong"
