@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
+from itertools import dropwhile
 from typing import Any, Literal
 
 from crewrt.runtime.codec import pack, parts_of, unpack
-from crewrt.runtime.copies import ATOMS, clone, equal, put_part, remove_part
+from crewrt.runtime.copies import ATOMS, clone, put_part, remove_part
+from crewrt.runtime.equality import equal
 
 Path = tuple[Any, ...]
 Change = tuple[Literal["set", "delete", "create", "extend", "add", "remove", "splice", "count"], Path, Any]
@@ -38,21 +40,31 @@ def differences(old: Any, new: Any, path: Path = (), lists: ListDifferences | No
         if not equal(old, new):
             yield "set", path, clone(new)
     else:
-        yield from _part_differences(parts_of(old) or {}, parts, path, lists)
+        yield from _part_differences(parts_of(old) or {}, parts, path, lists, isinstance(new, dict))
 
 
 def _part_differences(
-    old: Mapping[Any, Any], new: Mapping[Any, Any], path: Path, lists: ListDifferences | None
+    old: Mapping[Any, Any], new: Mapping[Any, Any], path: Path, lists: ListDifferences | None, is_ordered: bool
 ) -> Iterator[Change]:
-    is_large, keys = len(old) >= 64, list(new)
-    if is_large and keys[: len(old)] == list(old) and equal(list(old.values()), list(new.values())[: len(old)]):
-        keys, old = keys[len(old) :], {}  # keys were only added, which is found in one go
+    keys, count = list(new), len(old)
+    if keys[:count] == list(old):
+        if count >= 64 and equal(list(old.values()), list(new.values())[:count]):
+            keys, old = keys[count:], {}  # keys were only added, which is found in one go
+    elif is_ordered and (moved := _moved(old, keys)):
+        for key in moved:
+            yield "delete", (*path, key), None
+        old = {key: item for key, item in old.items() if key not in moved}
     for key in keys:
-        earlier, item = old.get(key, ABSENT), new.get(key, ABSENT)
-        if earlier is not item and item is not ABSENT and not (is_large and equal(earlier, item)):
+        if (item := new.get(key, ABSENT)) is not ABSENT and (earlier := old.get(key, ABSENT)) is not item:
             yield from differences(earlier, item, (*path, key), lists)
     for key in old.keys() - new.keys():
         yield "delete", (*path, key), None
+
+
+def _moved(old: Mapping[Any, Any], keys: list[Any]) -> dict[Any, None]:
+    """Those that must be put in again to give the dict its order, as after it was sorted."""
+    rest = iter(old)
+    return {key: None for key in dropwhile(lambda key: key in rest, keys) if key in old}
 
 
 def _list_differences(old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
@@ -60,9 +72,11 @@ def _list_differences(old: list[Any], new: list[Any], path: Path) -> Iterator[Ch
         is_appended = equal(old, new[: len(old)])
         yield ("extend", path, clone(new[len(old) :])) if is_appended else ("set", path, clone(new))
     elif not equal(old, new):
-        for index, (earlier, item) in enumerate(zip(old, new, strict=True)):
-            if not equal(earlier, item):
-                yield from differences(earlier, item, (*path, index))
+        edited = [index for index, same in enumerate(map(equal, old, new)) if not same]
+        # An edit of many items may have changed only a type in the others, which == does not see.
+        for index in edited if len(edited) == 1 else range(len(old)):
+            if old[index] is not new[index]:
+                yield from differences(old[index], new[index], (*path, index))
 
 
 def applied(state: Any, changes: Sequence[Change]) -> Any:

@@ -7,6 +7,7 @@ asked for the state, and otherwise to whoever asked last.
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from threading import Lock
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from crewrt.errors import ConfigurationError, ResumeMismatchError
 from crewrt.flow.changes import Change, Path, applied, differences, name_of, pack_changes, unpack_changes
 from crewrt.flow.redoing import anchor_of, as_count, fits, list_edits, redo_change
-from crewrt.flow.waking import follow
+from crewrt.flow.waking import follow, own_clock
 from crewrt.runtime.copies import TOO_DEEP
 from crewrt.runtime.recording import Recording, replayable_below
 from crewrt.runtime.scope import Scope
@@ -39,8 +40,10 @@ class InnerWrites:
         self._waiting: list[Writers] = []
         """Those that asked before, and may still hold a part of the state."""
         self._followed: dict[asyncio.Task[Any], Scope] = {}
-        self._interrupted: Writers | None = None
-        """Whoever had the state when a task woke, unless it has been asked for since."""
+        self._clocks: dict[Scope, Callable[[], object]] = {}
+        """Of each step that has asked from a thread."""
+        self._interrupted: tuple[Writers, object] | None = None
+        """The thread that had the state when the running task woke, and what its clock read."""
         self._entries: dict[Recording[Any], dict[int, Entry]] = {}
         self._made: set[int] = set()
         self._set_at: dict[Path, int] = {}
@@ -50,15 +53,18 @@ class InnerWrites:
     def hand_to(self, scope: Scope) -> None:
         writers = self._writers_at(scope)
         with self._lock:
-            self._interrupted = None
+            self._return_to_thread()
             if writers == self._writers:
                 return
             self._switch_to(writers)
             if self._waiting and not writers and (loop := running_loop()):
                 loop.call_soon(self._give_back)
 
-    def follow_caller(self, scope: Scope) -> None:
-        if running_loop() is scope.run.loop and (task := asyncio.current_task()):
+    def note_caller(self, scope: Scope) -> None:
+        if running_loop() is not scope.run.loop:
+            if steps := self._writers_at(scope):
+                self._clocks[steps[0]] = own_clock()
+        elif task := asyncio.current_task():
             self.follow(task, scope)
 
     def follow(self, task: "asyncio.Task[Any]", scope: Scope) -> None:
@@ -73,20 +79,29 @@ class InnerWrites:
             return False
         writers = self._writers_at(scope)
         with self._lock:
+            self._return_to_thread()
             if writers != self._writers:
-                self._interrupted = self._writers
+                if self._writers and (clock := self._clocks.get(self._writers[0])):
+                    self._interrupted = self._writers, clock()
                 self._switch_to(writers)
         return True
 
     def _rest(self) -> None:
         with self._lock:
-            interrupted, self._interrupted = self._interrupted, None
-            if interrupted is not None and all(step.is_open for step in interrupted):
-                self._switch_to(interrupted)
+            self._return_to_thread()
         self._give_back()
+
+    def _return_to_thread(self) -> None:
+        """If it has run beside the task, what has changed is likelier its work."""
+        if self._interrupted:
+            (writers, reading), self._interrupted = self._interrupted, None
+            if self._clocks[writers[0]]() != reading:
+                self._writers = writers
+            self._switch_to(writers)
 
     def entries_of(self, step: Recording[Any]) -> list[Entry]:
         with self._lock:
+            self._return_to_thread()
             if step in self._writers:
                 others = [each for each in self._waiting if each[0].is_open and step not in each]
                 self._switch_to(others[-1] if others else self._replayable_around(step)[1:])

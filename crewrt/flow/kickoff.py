@@ -13,6 +13,7 @@ from crewrt.flow.method import Completion, MethodRun
 from crewrt.flow.persistence import keep_turn
 from crewrt.flow.saving import Beginning, completions_in
 from crewrt.flow.scheduler import Firing, Scheduler
+from crewrt.runtime.equality import loose_classes
 from crewrt.runtime.parallel import task_group
 from crewrt.runtime.scope import Cast
 from crewrt.runtime.step import Pause, Step
@@ -65,6 +66,8 @@ class FlowRun(Step[Any]):
         if flow._running is not None:
             raise RunConflictError(f"This {self.label} is running already. An instance is one run: make one for each.")
         flow._running, flow._charges = self, self.charges
+        if loose_classes.get() is None:  # an inner flow may write to an outer one's state, so they share it
+            loose_classes.set(set())
         try:
             self.previous_run, flow._run_id, flow._pending = flow._run_id, self.run.run_id, None
             beginning = Beginning(self)

@@ -64,10 +64,10 @@ class MethodRun(Step[Completion]):
     view: Any = None
     """The state as this method sees it, once it has asked for it."""
     inner_writes: InnerWrites | None = None
-    body: Any = None
-    """The coroutine of an async method."""
     fired: list[Firing]
     _stored: Any = None
+    _task: Any = None
+    """That of an async method."""
 
     def __init__(self, kickoff: "FlowRun", firing: Firing) -> None:
         self.kickoff, self.firing, self.label = kickoff, firing, firing.method.name
@@ -93,9 +93,9 @@ class MethodRun(Step[Completion]):
             label = result.outcome or (label_of(result.output) if method.is_router else None)
             return Completion(method.name, result, label, asks=True)
         arguments = (flow, self._argument()) if method.parameter else (flow,)
-        if method.is_async:
-            self.body = method.function(*arguments)
-        output = await (self.body or call_user(method.function, *arguments))
+        self._task = self.own_task if method.is_async else None
+        output = await (method.function(*arguments) if method.is_async else call_user(method.function, *arguments))
+        self._task = None
         return Completion(method.name, output, label_of(output) if method.is_router else None, inputs=self.inputs)
 
     def _argument(self) -> Any:
@@ -111,12 +111,19 @@ class MethodRun(Step[Completion]):
 
     def state_for(self, scope: Scope) -> Any:
         """The view, for the method's own code or for a step inside it."""
-        if scope is self and self.inner_writes is None and getattr(self.body, "cr_running", True):
+        if scope is self and self.guests is None and self.inner_writes is None and self._is_own_code():
             return self.state() if self.view is None else self.view
         ledger = self.ledger()
         ledger.hand_to(scope)
-        ledger.follow_caller(scope)
+        ledger.note_caller(scope)
         return self.view
+
+    def _is_own_code(self) -> bool:
+        return self._task is None or self._task is asyncio.current_task(self.run.loop)
+
+    def receive_guest(self) -> None:
+        if self._task is not None and self.view is not None:
+            self.ledger().follow(self._task, self)
 
     def take_over(self) -> None:
         if self.inner_writes is not None and self.is_open:
@@ -124,12 +131,9 @@ class MethodRun(Step[Completion]):
 
     def ledger(self) -> InnerWrites:
         if self.inner_writes is None:
-            was_read = self.view is not None
             self.state()
             with self.kickoff.state.lock:
                 self.inner_writes = self.inner_writes or InnerWrites(self)
-            if was_read and self.body and isinstance(self.own_task, asyncio.Task):
-                self.inner_writes.follow(self.own_task, self)
         return self.inner_writes
 
     def settle(self, result: Completion) -> None:

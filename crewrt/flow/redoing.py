@@ -6,7 +6,8 @@ from decimal import Decimal
 from typing import Any
 
 from crewrt.flow.changes import ABSENT, Change, Path, apply_to, differences, value_at
-from crewrt.runtime.copies import clone, equal
+from crewrt.runtime.copies import clone
+from crewrt.runtime.equality import equal
 from crewrt.runtime.values import describe_value, fingerprint_of
 
 _NUMBERS = (int, float, Decimal)

@@ -4,15 +4,14 @@ from collections import deque
 from copy import copy
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from operator import attrgetter
 from typing import Any
 from uuid import UUID
-from weakref import WeakSet
 
 from pydantic import BaseModel
 
 from crewrt.errors import ConfigurationError
 from crewrt.runtime.codec import parts_of
+from crewrt.runtime.equality import note_class
 
 TOO_DEEP = "A flow's state, input or result holds itself or is nested too deeply. Flatten it, or refer to parts by id."
 MOST_VALUES = 50_000_000
@@ -26,11 +25,6 @@ TOO_LARGE = (
 ATOMS = frozenset({str, int, float, bool, type(None), bytes, Decimal, UUID, datetime, date, time, timedelta})
 
 _SEQUENCES = (list, tuple, set, deque, bytearray)
-
-_fields_of = attrgetter("__dict__")
-_judged: WeakSet[type] = WeakSet()
-_loosely_equal: WeakSet[type] = WeakSet()
-"""Classes whose `==` is not that of all their fields. While there are none, `==` is right, and far faster."""
 
 
 def clone(value: Any) -> Any:
@@ -52,54 +46,17 @@ def _clone(value: Any, room: list[int]) -> Any:
     if room[0] < 0:
         raise ConfigurationError(TOO_LARGE)
     if parts is None:
-        if kind not in (list, tuple) or ATOMS.issuperset(map(type, value)):
-            return value.copy() if kind is list else value if isinstance(value, tuple) else copy(value)
-        return kind([_clone(item, room) for item in value])
-    if kind is not dict and kind not in _judged:
-        _judge_equality(kind)
+        make = kind if kind in (list, tuple) else getattr(kind, "_make", None)  # that of a named tuple
+        if make and not ATOMS.issuperset(map(type, value)):
+            return make([_clone(item, room) for item in value])
+        return value.copy() if kind is list else value if isinstance(value, tuple) else copy(value)
+    if kind is not dict:
+        note_class(kind)
     duplicate = value.copy() if kind is dict else copy(value)
     if not ATOMS.issuperset(map(type, parts.values())):
         for key, item in parts.items():
             put_part(duplicate, key, _clone(item, room))
     return duplicate
-
-
-def equal(one: Any, other: Any) -> bool:
-    """Whether a value and its clone still hold the same."""
-    kind = type(one)
-    if kind in ATOMS or kind is not type(other) or one is other:
-        return _is_equal(one, other)
-    if kind is list and one and isinstance(one[0], BaseModel) and _are_of_one_closed_model(one + other):
-        one, other = list(map(_fields_of, one)), list(map(_fields_of, other))  # a model's == costs four times as much
-    if not _loosely_equal:
-        return _is_equal(one, other)
-    if kind is list or kind is tuple:
-        return len(one) == len(other) and all(map(equal, one, other))
-    if (parts := parts_of(one)) is None or (others := parts_of(other)) is None:
-        return _is_equal(one, other)
-    return parts.keys() == others.keys() and all(map(equal, parts.values(), map(others.get, parts)))
-
-
-def _are_of_one_closed_model(items: list[BaseModel]) -> bool:
-    return items[0].model_config.get("extra") != "allow" and len(set(map(type, items))) == 1
-
-
-def _is_equal(one: Any, other: Any) -> bool:
-    try:
-        return one is other or bool(one == other)
-    except (TypeError, ValueError):  # arrays and the like compare item by item
-        return False
-
-
-def _judge_equality(kind: Any) -> None:
-    _judged.add(kind)
-    if fields := getattr(kind, "__dataclass_fields__", None):
-        is_generated = getattr(getattr(kind.__eq__, "__code__", None), "co_filename", "") == "<string>"
-        compares_all = is_generated and all(field.compare for field in fields.values())
-    else:
-        compares_all = issubclass(kind, dict) or kind.__eq__ is BaseModel.__eq__
-    if not compares_all:
-        _loosely_equal.add(kind)
 
 
 def put_part(holder: Any, key: Any, value: Any) -> None:

@@ -31,6 +31,7 @@ class Guest:
         host.has_branches = host.has_branches or host.own_task is not asyncio.current_task()
         if host.failed_guests:
             host.go_on_from_failures()
+        host.receive_guest()
         self.task = asyncio.create_task(self._perform(host, step, key), name=f"crewrt step {host.path_of(key)}")
         self._siblings = host.guests = host.guests or set()
         self._siblings.add(self.task)

@@ -130,6 +130,9 @@ class Scope:
     def path_of(self, key: str) -> str:
         return f"{self.path}/{key}" if self.path else key
 
+    def receive_guest(self) -> None:
+        """A guest is about to start."""
+
     def take_over(self) -> None:
         """A guest has ended, and its own code is about to go on."""
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import gc
+import hashlib
 import subprocess
 import threading
+import time
 import weakref
 from contextlib import suppress
 from decimal import Decimal
@@ -358,6 +360,7 @@ async def test_a_write_in_one_line_with_an_await_is_made_once(across_a_pause, is
 
         async def fetch():
             await asked.wait()
+            await asyncio.sleep(0.1)  # the thread comes to rest
             loop.call_later(0.01, written.set)
             return "own"
 
@@ -370,6 +373,41 @@ async def test_a_write_in_one_line_with_an_await_is_made_once(across_a_pause, is
         return sorted(flow.state["items"])
 
     assert await across_a_pause(work, items=[]) == ["after", "before", "own"]
+
+
+async def test_a_method_that_wakes_together_with_a_step_keeps_its_write(across_a_pause):
+    async def work(flow):
+        page = asyncio.create_task(asyncio.sleep(0.02, "page"))
+
+        async def note():
+            await page
+            flow.state["log"].append("step")
+            await asyncio.sleep(0.01)
+
+        noting = asyncio.create_task(step("note", note))
+        await asyncio.sleep(0.005)
+        flow.state["log"].append(await page)
+        await noting
+        return sorted(flow.state["log"])
+
+    assert await across_a_pause(work, log=[]) == ["page", "step"]
+
+
+async def test_a_thread_keeps_its_writes_beside_a_task_that_only_watches(across_a_pause):
+    async def work(flow):
+        def collect():
+            rows = flow.state["rows"]
+            for number in range(500):
+                rows.append(number)
+                time.sleep(0.0001)
+
+        rows, collecting = flow.state["rows"], asyncio.create_task(step("collect", collect))
+        while not collecting.done():
+            await asyncio.sleep(0.001)
+            hashlib.sha256(bytes(200_000))  # it lets the thread run, as a write to a log does
+        return rows
+
+    assert await across_a_pause(work, rows=[]) == list(range(500))
 
 
 async def test_a_count_holds_nothing_twice_of_a_tool_that_runs_again(saved_in):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
-from typing import Annotated
+from typing import Annotated, NamedTuple
 from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
@@ -428,3 +428,40 @@ async def test_an_edit_is_saved_whatever_its_class_calls_equal(checkpoint, shape
     await Desk(checkpoint=checkpoint, open=[kind(key=0, note="new")]).kickoff(run_id="r")
     saved = await Desk.from_state("r", checkpoint)
     assert [each.note for each in saved.state["open"]] == ["edited", "left", "right"]
+
+
+class Pair(NamedTuple):
+    name: str
+    items: list
+
+
+def as_decimals(prices):
+    for key in range(len(prices)):
+        prices[key] = Decimal(str(prices[key]))
+    return prices
+
+
+@pytest.mark.parametrize(
+    ("before", "edit"),
+    [
+        ({"b": [2], "c": 3, "a": 1}, lambda scores: dict(sorted(scores.items()))),
+        ({"a": [1], "b": 2}, lambda recent: {"new": 0, "b": 5, "a": recent["a"]}),
+        ({n: n / 10 for n in range(70)}, as_decimals),
+        ([0.5, 2.5], as_decimals),
+        (
+            [{"price": 0.1}, {"price": 0.3}, {"price": 2.5}],
+            lambda rows: [{"price": Decimal(str(r["price"]))} for r in rows],
+        ),
+        (Pair("a", []), lambda pair: pair.items.append(1) or pair),
+    ],
+)
+async def test_a_change_of_order_or_type_is_saved(checkpoint, before, edit):
+    class Editing(Flow):
+        @start()
+        async def go(self):
+            self.state["value"] = edit(self.state["value"])
+
+    flow = Editing(checkpoint=checkpoint, value=before)
+    await flow.kickoff(run_id="r")
+
+    assert repr((await Editing.from_state("r", checkpoint)).state["value"]) == repr(flow.state["value"]) != repr(before)
