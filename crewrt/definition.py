@@ -55,7 +55,7 @@ class Definition(BaseModel):
         if cls.model_config.get("extra") is None:
             for stray in sorted(fields.keys() - _keywords(cls)):
                 if stray not in cls.not_honoured:
-                    if fields[stray] and (ours := _our_name(stray, _keywords(cls))) and not fields.get(ours):
+                    if fields[stray] and (ours := _our_name(stray, _keywords(cls))) and not _has(fields, ours, cls):
                         raise ConfigurationError(f"{cls.__name__} has no option {stray!r}. Use {ours}= in its place.")
                     warn_user(explain_stray(cls.__name__, stray, fields[stray], _keywords(cls)))
                 elif fields[stray] and (reason := cls.not_honoured[stray]):
@@ -148,6 +148,11 @@ def explain_stray(owner: str, stray: str, value: Any, accepted: Collection[str])
 
 def _our_name(stray: str, accepted: Collection[str]) -> str | None:
     return next((ours for ours, others in _OTHER_NAMES.items() if stray in others and ours in accepted), None)
+
+
+def _has(fields: Mapping[str, Any], ours: str, cls: type[Definition]) -> bool:
+    same = ("output_json", "response_model") if ours == "output_pydantic" else ()
+    return any(fields.get(name) for name in (ours, *same) if name in _keywords(cls))
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:

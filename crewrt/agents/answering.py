@@ -33,7 +33,8 @@ def give_up(work: "AgentRun", why: str) -> NoReturn:
 
 async def shaped(work: "AgentRun", text: str, reason: StopReason) -> AgentOutput:
     """Validate the answer if a structure was asked for, and ask again a bounded number of times."""
-    if work.cast.task:  # in a chat, silence can be an answer, and the reader sees where one breaks off
+    # In a chat, which has a key of its own inside a task, silence can be an answer, and a cut is seen by its reader.
+    if work.cast.task and work.path.endswith("/agent"):
         text, reason = await _whole(work, text, reason)
     model = work.brief.output_model
     retries = 0
@@ -87,7 +88,7 @@ class _Cut(Step[bool]):
         work = self._work
         if self.path in self.run.journal.latest:
             return False
-        if work.llm.max_tokens is not None:
+        if work.llm.limits_tokens:
             return True
         self.record("pause")
         raise OutputValidationError(

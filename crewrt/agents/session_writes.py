@@ -3,8 +3,9 @@
 import time
 from typing import TYPE_CHECKING, Any
 
-from crewrt.errors import CheckpointError, ResumeMismatchError
+from crewrt.errors import CheckpointError, ConfigurationError
 from crewrt.runtime.codec import pack, unpack
+from crewrt.runtime.copies import clone
 from crewrt.runtime.recording import Recording, replayable_below
 from crewrt.runtime.scope import Scope, current_scope
 
@@ -26,8 +27,8 @@ class SessionWrites:
         state = self.session._shared.data["state"]
         value = [state[key]] if key in state else []
         try:
-            self._credit(writer, (at, key, pack(value, key) if self._is_stored else value))
-        except CheckpointError:
+            self._credit(writer, (at, key, pack(value, key) if self._is_stored else clone(value)))
+        except (CheckpointError, ConfigurationError):
             self._credit(writer, (at, key, None))
 
     def entries_of(self, step: Recording[Any]) -> list[Entry]:
@@ -37,18 +38,16 @@ class SessionWrites:
         state, written_at = self.session._shared.data["state"], self.session._written_at
         for at, key, value in entries:
             self._credit(step, (at, key, value))
-            if at <= written_at.get(key, 0) or (value is None and key in state):
+            if at <= written_at.get(key, 0):
                 continue
-            if value is None:
-                raise ResumeMismatchError(
-                    f"Run {step.run.run_id!r} can't be resumed on this session: step {step.path!r} set the key {key!r} "
-                    "to a value that a checkpoint can't store. Set that key in the session first.",
-                    path=step.path,
-                )
             written_at[key] = at
-            state.pop(key, None)
-            if value:
-                state[key] = (unpack(value) if self._is_stored else value)[0]
+            if value is None:
+                self.session._lost.add(key)
+            elif value:
+                state[key] = (unpack(value) if self._is_stored else clone(value))[0]
+            else:
+                state.pop(key, None)
+                self.session._lost.discard(key)
 
     def _credit(self, writer: Scope, entry: Entry) -> None:
         for step in replayable_below(self._path, writer):
@@ -58,6 +57,7 @@ class SessionWrites:
 
 
 def note_write(session: "Session", key: str) -> None:
+    session._lost.discard(key)
     if (scope := current_scope()) is None:
         return
     for outer in scope.lineage():

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from crewrt.agents.discussions import MAIN, Discussion
-from crewrt.agents.session_data import SessionData, empty
+from crewrt.agents.session_data import Data, SessionData, empty
 from crewrt.agents.session_writes import note_write
 from crewrt.definition import checked_id
-from crewrt.errors import ConfigurationError
+from crewrt.errors import ConfigurationError, ResumeMismatchError
 from crewrt.llm.messages import Message
 from crewrt.pricing import cost_of
 from crewrt.runnable import as_checkpoint
@@ -30,6 +30,8 @@ class Session:
         self._of_discussions: dict[str, SessionData] = {}
         self._written_at: dict[str, int] = {}
         """When a tool last wrote each key, so that a replayed tool undoes nothing later."""
+        self._lost: set[str] = set()
+        """Keys that a replayed tool had set to what a checkpoint can't store."""
         self._agents: dict[str, Any] = {}
         """The active agent of each discussion, where this process knows the object."""
 
@@ -73,7 +75,7 @@ class Session:
 
     async def get(self, key: str, default: Any = None) -> Any:
         await self._shared.read()
-        return self._shared.data["state"].get(key, default)
+        return self._value(self._shared.data, key, default)
 
     async def set(self, key: str, value: Any) -> None:
         await self._shared.change(lambda data: data["state"].update({key: value}))
@@ -81,7 +83,7 @@ class Session:
 
     async def update(self, key: str, change: Callable[[Any], Any], default: Any = None) -> None:
         """Set a value from the present one, with no other write in between. `change` may be called more than once."""
-        await self._shared.change(lambda data: data["state"].update({key: change(data["state"].get(key, default))}))
+        await self._shared.change(lambda data: data["state"].update({key: change(self._value(data, key, default))}))
         note_write(self, key)
 
     async def delete(self, key: str) -> None:
@@ -97,7 +99,7 @@ class Session:
         for discussion in self.discussions:
             if discussion._home is not self._shared:
                 await discussion._erase(discussion._home)
-        keys = list(self._shared.data["state"])
+        keys = [*self._shared.data["state"], *self._lost]
         await self._shared.change(lambda data: data.update(empty()))
         for key in keys:
             note_write(self, key)
@@ -115,6 +117,14 @@ class Session:
         if found := next((each for each in self.discussions if name_or_id in (each.id, each.name)), None):
             await found._load()
         return found
+
+    def _value(self, data: Data, key: str, default: Any) -> Any:
+        if key in self._lost and key not in data["state"]:
+            raise ResumeMismatchError(
+                f"Before this run was resumed, a tool set the session's key {key!r} to a value that a checkpoint can't "
+                "store. Set it again before it is read, or keep such values in `context`."
+            )
+        return data["state"].get(key, default)
 
     def _data_of(self, discussion_id: str) -> SessionData:
         key = f"discussion\t{self.id}\t{discussion_id}"  # no session's id holds a tab

@@ -120,19 +120,16 @@ async def agent_turn(work: "AgentRun", converse: Callable[[], Awaitable[AgentOut
 
 
 def _repeats_last_turn(new: list[Message], history: list[Message]) -> bool:
-    """The answer alone would not tell, since a short one such as "Yes" may also be in an example."""
-    if (given := _last_turn(new)) is None or (kept := _last_turn(history)) is None:
+    """One answer would not tell, since examples that come with each turn may hold the very same."""
+    given, kept = _said("assistant", new), _said("assistant", history)[-2:]
+    if not kept or given[-len(kept) :] != kept or not (questions := _said("user", history)):
         return False
-    (questions, answer), (kept_questions, kept_answer) = given, kept
     # In an output's messages, a question may have gained notes.
-    return answer == kept_answer and any(f"{each}\n".startswith(f"{kept_questions[-1]}\n") for each in questions)
+    return any(f"{each}\n".startswith(f"{questions[-1]}\n") for each in _said("user", new[:-1]))
 
 
-def _last_turn(messages: list[Message]) -> tuple[list[str], str] | None:
-    """The last answer, and what the user had said by then."""
-    last = max((index for index, message in enumerate(messages) if message["role"] == "assistant"), default=0)
-    questions = [text_of(message["content"]) for message in messages[:last] if message["role"] == "user"]
-    return (questions, text_of(messages[last]["content"])) if questions else None
+def _said(role: str, messages: list[Message]) -> list[str]:
+    return [text_of(message["content"]) for message in messages if message["role"] == role]
 
 
 def _lasting(new: list[Message], written: list[Message]) -> list[Message]:

@@ -30,6 +30,8 @@ Rate = Annotated[int, Field(ge=1)] | InstanceOf[RateLimiter] | None
 _INHERITED = ("environment", "max_retries", "response_format", "timeout", "total_timeout")
 """What a fallback that is given by name takes from its `LLM`. Other settings may not suit another model."""
 
+_TOKEN_LIMITS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
+
 
 class LLM(Definition):
     """`LLM("vendor/model")`. Keys and URLs that are not given come from the environment, at the first call."""
@@ -123,6 +125,11 @@ class LLM(Definition):
     def _openai_url(self) -> str | None:
         return self.variable(*registry.VENDORS["openai"].url_variables)
 
+    @property
+    def limits_tokens(self) -> bool:
+        """Whether the user has capped its replies, in our words or the provider's."""
+        return bool(self.max_tokens or _TOKEN_LIMITS & self.extra_body.keys())
+
     def explain_prefix(self, error: LLMError) -> None:
         """Add the fix to an error that may come of taking a model's owner, as in `google/gemma-3`, for a vendor."""
         prefix, _, name = self.model.partition("/")
@@ -201,7 +208,7 @@ class LLM(Definition):
         reply = await self.complete(messages)
         if reply.refusal:
             raise LLMRefusalError(f"{self.model} gave no whole answer: {reply.refusal}")
-        if reply.finish_reason == "length" and self.max_tokens is None:
+        if reply.finish_reason == "length" and not self.limits_tokens:
             raise OutputValidationError(
                 f"The token limit of {self.model} cut off its answer. Set max_tokens, or take the part that came "
                 "with (await llm.complete(...)).text.",

@@ -177,6 +177,15 @@ async def test_a_task_passes_on_a_cut_answer_only_if_the_limit_was_the_users(ser
     assert len(server.requests) == 5
 
 
+async def test_a_cut_is_kept_under_the_providers_own_option_and_in_a_chat_inside_a_task(server):
+    async def summarise(output):
+        assert (await agent(server.llm()).kickoff("Sum up")).stop_reason == "length"
+
+    server.script(Chat("Hal", finish="length"), Chat("Hal", finish="length"))
+    team = crew(agent(server.llm(extra_body={"max_tokens": 1})), task_callback=summarise)
+    assert (await team.kickoff()).raw == "Hal"
+
+
 async def test_result_as_answer_ends_the_work_unless_the_tool_failed():
     llm = ScriptedLLM([ToolCall("add", {}), ADD])
     chunks, output = await chunks_of(agent(llm, tool(add, result_as_answer=True)).stream("Go"))

@@ -212,10 +212,19 @@ async def test_a_resume_names_the_session_key_that_it_cannot_bring_back(checkpoi
     with pytest.raises(LLMError):
         await helper.kickoff("Go", session=Session("s"), run_id="r")
     session = Session("s")
-    with pytest.raises(ResumeMismatchError, match="'client'"):
-        await helper.resume("r", session=session)
-    await session.set("client", object())
     assert (await helper.resume("r", session=session)).raw == "done"
+    with pytest.raises(ResumeMismatchError, match="'client'"):
+        await session.get("client")
+    await session.set("client", "new")
+    assert await session.get("client") == "new"
+
+
+async def test_examples_may_come_with_each_turn_even_if_a_turn_was_just_like_one():
+    examples = [{"role": "user", "content": "Good"}, {"role": "assistant", "content": "positive"}]
+    judge, session = agent(lambda messages: "positive"), Session()
+    for _ in range(3):
+        reply = await judge.kickoff([*examples, {"role": "user", "content": "Good"}], session=session)
+        assert reply.raw == "positive"
 
 
 async def test_a_session_totals_usage_and_cost_until_reset(session, server):
