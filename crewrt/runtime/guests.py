@@ -27,8 +27,8 @@ class Guest:
             self._siblings = set()
             self.task = asyncio.create_task(_on_loop_of(host, step))
             return
-        key = next_key(host, f"inner.{step.kind}", step.known_fingerprint, step.for_whom)
         host.has_branches = host.has_branches or host.own_task is not asyncio.current_task()
+        key = next_key(host, f"inner.{step.kind}", step.known_fingerprint, step.for_whom)
         if host.failed_guests:
             host.go_on_from_failures()
         host.receive_guest()
@@ -44,6 +44,8 @@ class Guest:
             self.task.add_done_callback(lambda _: line.pop(bisect_left(line, place[:2])))
 
     async def _perform(self, host: Scope, step: Step[Any], key: str) -> Any:
+        if host.unclaimed and host.path_of(key) not in host.run.journal.latest:
+            await host.unclaimed.wait(host)
         try:
             # Replayed guests end in the order that they first did, as what the code does next may depend on it.
             while self._place and host.replaying and (ahead := bisect_left(host.replaying, self._place[:2])):

@@ -60,6 +60,8 @@ class Journal:
         self.tool_uses: dict[str, int] = {}
         self.inherited: dict[str, None] = {}
         """The steps that came with a fork. They run again, not fail, when their input has changed."""
+        self.superseded: set[str] = set()
+        """Steps that were cut off, beside one with the same input that was not. A resume need not come to them."""
         self.changed = self.is_resumed = False
         self.in_use = False
         self.answered: dict[str, tuple[Any, Any]] = {}
@@ -85,12 +87,17 @@ class Journal:
         self.is_resumed = True
         for record in records:
             self._apply(record)
-        self._siblings = {}
+        self._siblings, self.superseded = {}, set()
         # Those with an outcome are handed out first, so code that retried a timeout gets the success straight away.
         for path, record in sorted(self.latest.items(), key=lambda entry: not _has_outcome(entry[1]))[::-1]:
             parent, _, key = path.rpartition("/")
             alike = self._siblings.setdefault((parent, key.rpartition(":")[0], record.get("fingerprint")), {})
             alike.setdefault(record.get("for_whom"), []).append(key)
+        for (parent, _, _), alike in self._siblings.items():
+            for keys in alike.values():
+                if parent and len(keys) > 1 and _has_outcome(self.latest[f"{parent}/{keys[-1]}"]):
+                    paths = (f"{parent}/{key}" for key in keys)
+                    self.superseded.update(path for path in paths if not _has_outcome(self.latest[path]))
 
     def children(self, parent: str, name: str, fingerprint: str | None) -> dict[str | None, list[str]]:
         """The keys of the recorded children that have this name and input, by `for_whom`, the first one last."""

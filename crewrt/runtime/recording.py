@@ -96,12 +96,7 @@ class Recording(Scope, Generic[T]):
             return False
         names = self.cast.names
         owner = ", ".join(repr(names[name][:60]) for name in ("task_name", "agent_role") if names.get(name))
-        raise ResumeMismatchError(
-            f"Run {self.run.run_id!r} can't be resumed: the input of step {self.path!r} ({owner or self.label}) "
-            "differs from the recorded one, so a prompt, a tool or the order of the work has changed. Put that back, "
-            "or fork the run to redo what changed: (await RuntimeState.load(checkpoint, run_id)).fork().",
-            path=self.path,
-        )
+        raise mismatch_at(self, self.path, owner or self.label)
 
     def fail_again(self, record: Mapping[str, Any]) -> None:
         from crewrt.runtime.failures import load_error
@@ -110,6 +105,15 @@ class Recording(Scope, Generic[T]):
             self.is_open = False
             self._load_effects(record)
             raise error
+
+
+def mismatch_at(scope: Scope, path: str, owner: str) -> ResumeMismatchError:
+    return ResumeMismatchError(
+        f"Run {scope.run.run_id!r} can't be resumed: the input of step {path!r} ({owner}) differs from the recorded "
+        "one, so a prompt, a tool or the order of the work has changed. Put that back, or fork the run to redo what "
+        "changed: (await RuntimeState.load(checkpoint, run_id)).fork().",
+        path=path,
+    )
 
 
 def replayable_below(path: str, scope: Scope) -> list[Recording[Any]]:

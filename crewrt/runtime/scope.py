@@ -15,6 +15,7 @@ from crewrt.usage import Charge
 
 if TYPE_CHECKING:
     from crewrt.events.registry import Receivers
+    from crewrt.runtime.keys import Unclaimed
     from crewrt.runtime.recording import Failure, Ledger
     from crewrt.runtime.run import Run
 
@@ -108,6 +109,7 @@ class Scope:
     """Of that turn, if its session is in memory."""
     child_keys: dict[str, int] | None = None
     """Those that `keys.next_key` has given out, and for each name the lowest number that may be free."""
+    unclaimed: "Unclaimed | None" = None
     contexts: dict[int, tuple[Any, str]] | None = None
     """Those that its guests were given, by id, each with a digest."""
 

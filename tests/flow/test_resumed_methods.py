@@ -7,7 +7,7 @@ import subprocess
 import threading
 import time
 import weakref
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from decimal import Decimal
 from itertools import count
 from types import SimpleNamespace
@@ -734,3 +734,56 @@ async def test_parallel_kickoffs_end_in_the_same_order_as_before(saved_in):
             return self.state["order"]
 
     assert await until_done(Race(checkpoint=saved_in, order=[])) == ["c", "a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("saved_in", "changes"), [("memory", False), ("store", False), ("store", True)], indirect=["saved_in"]
+)
+async def test_a_new_step_waits_for_a_slower_branch_and_a_changed_input_is_still_refused(saved_in, changes):
+    made, attempts = [], count()
+
+    class Branching(Flow):
+        @start()
+        async def go(self):
+            attempt = next(attempts)
+
+            async def asking():
+                await asyncio.sleep(0.05 * (not attempt))
+                return await step("after", made.append, await self.ask("Go on?"))
+
+            async def slow():
+                await asyncio.sleep(0.05 * attempt)
+                return await step("charge", made.append, attempt * changes)
+
+            await asyncio.gather(asking(), slow())
+
+    pending = await Branching(checkpoint=saved_in).kickoff()
+    with pytest.raises(ResumeMismatchError, match="charge") if changes else nullcontext():
+        await Branching(checkpoint=saved_in).resume(pending, {pending.requests[0].id: "yes"})
+    assert made == ([0] if changes else [0, "yes"])
+
+
+async def test_a_try_that_timed_out_does_not_stand_in_the_way_of_later_work(saved_in):
+    asked, deadline = [], None
+
+    async def model(messages):
+        asked.append(messages)
+        if len(asked) == 1:
+            deadline.reschedule(0)
+            await asyncio.Event().wait()
+        return messages[-1]["content"]
+
+    class Retrying(Flow):
+        @start()
+        async def go(self):
+            nonlocal deadline
+            while True:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(None) as deadline:
+                        first = await agent(model).kickoff("First")
+                    break
+            await self.ask("Go on?")
+            return first.raw, (await agent(model).kickoff("Second")).raw
+
+    pending = await Retrying(checkpoint=saved_in).kickoff()
+    assert await Retrying(checkpoint=saved_in).resume(pending, {pending.requests[0].id: "yes"}) == ("First", "Second")
