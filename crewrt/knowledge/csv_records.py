@@ -15,6 +15,9 @@ from crewrt.knowledge.records import Record
 SAMPLE_LINES = 200
 LONGEST_LINE = 2_000_000
 _NUMBER = re.compile(r"\W{0,2}\d[\d\W]*")
+_NO_NUMBER = re.compile(
+    r"#?n[/.]?a\.?|nan|none|null|nil|unknown|missing|pending|tb[acd]|[-\u2013\u2014?.]+", re.IGNORECASE
+)
 
 
 def csv_records(path: Path, delimiter: str | None = None, header_row: int | None = None) -> Iterator[Record]:
@@ -118,7 +121,7 @@ def _is_a_note(row: list[str], below: list[list[str]]) -> bool:
     if not looks_like_one or len(table := [cells for cells in below if any(cells)]) < 2:
         return False
     names, *data = table
-    if not all(names) or any(map(_NUMBER.fullmatch, names)):
+    if not all(names) or any(_NUMBER.fullmatch(name) or _NO_NUMBER.fullmatch(name) for name in names):
         return False
     return any(all(map(_NUMBER.fullmatch, column)) for column in zip(*data, strict=False))
 

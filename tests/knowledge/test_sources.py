@@ -170,6 +170,12 @@ def test_a_title_as_wide_as_the_table_is_not_taken_for_its_header(tmp_path, titl
     assert "item: tea | price: 3\nitem: milk | price: 1.50" in next(document.chunks()).text
 
 
+@pytest.mark.parametrize("missing", ["n/a", "#N/A", "-", "TBD", ""])
+def test_a_header_with_a_year_stays_one_above_a_missing_number(read, missing):
+    [(text, _)] = read(CSVKnowledgeSource, f"item,Sales 2030\ntea,{missing}\nmilk,12\nrice,7\n")
+    assert "item: milk | Sales 2030: 12" in text
+
+
 @pytest.mark.parametrize("ending", ["", "\n", "\n\n", "\n,\n"])
 def test_a_lone_row_is_kept_whatever_empty_rows_follow(read, ending):
     assert read(CSVKnowledgeSource, f"Zoë,Köln{ending}") == [("Zoë | Köln", "row 1")]
