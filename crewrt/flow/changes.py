@@ -10,8 +10,9 @@ from crewrt.runtime.copies import ATOMS, clone, put_part, remove_part
 from crewrt.runtime.equality import equal
 
 Path = tuple[Any, ...]
-Change = tuple[Literal["set", "delete", "create", "extend", "add", "remove", "splice", "count"], Path, Any]
+Change = tuple[Literal["set", "delete", "create", "extend", "add", "remove", "order", "splice", "count"], Path, Any]
 """`create` puts an empty container where there is none; `extend` is for lists, `add` and `remove` for sets.
+`order` moves keys to the end of a dict.
 
 `splice` replaces a stretch of a list, and `count` moves a number. Only the records of steps inside a method hold those.
 """
@@ -47,24 +48,18 @@ def _part_differences(
     old: Mapping[Any, Any], new: Mapping[Any, Any], path: Path, lists: ListDifferences | None, is_ordered: bool
 ) -> Iterator[Change]:
     keys, count = list(new), len(old)
-    if keys[:count] == list(old):
-        if count >= 64 and equal(list(old.values()), list(new.values())[:count]):
-            keys, old = keys[count:], {}  # keys were only added, which is found in one go
-    elif is_ordered and (moved := _moved(old, keys)):
-        for key in moved:
-            yield "delete", (*path, key), None
-        old = {key: item for key, item in old.items() if key not in moved}
+    is_in_order = keys[:count] == list(old)
+    if is_in_order and count >= 64 and equal(list(old.values()), list(new.values())[:count]):
+        keys, old = keys[count:], {}  # keys were only added, which is found in one go
     for key in keys:
         if (item := new.get(key, ABSENT)) is not ABSENT and (earlier := old.get(key, ABSENT)) is not item:
             yield from differences(earlier, item, (*path, key), lists)
     for key in old.keys() - new.keys():
         yield "delete", (*path, key), None
-
-
-def _moved(old: Mapping[Any, Any], keys: list[Any]) -> dict[Any, None]:
-    """Those that must be put in again to give the dict its order, as after it was sorted."""
-    rest = iter(old)
-    return {key: None for key in dropwhile(lambda key: key in rest, keys) if key in old}
+    if is_ordered and not is_in_order:
+        rest = iter(old)
+        if not old.keys().isdisjoint(last := list(dropwhile(lambda key: key in rest, keys))):
+            yield "order", path, last
 
 
 def _list_differences(old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
@@ -73,8 +68,8 @@ def _list_differences(old: list[Any], new: list[Any], path: Path) -> Iterator[Ch
         yield ("extend", path, clone(new[len(old) :])) if is_appended else ("set", path, clone(new))
     elif not equal(old, new):
         edited = [index for index, same in enumerate(map(equal, old, new)) if not same]
-        # An edit of many items may have changed only a type in the others, which == does not see.
-        for index in edited if len(edited) == 1 else range(len(old)):
+        # The same edit may have changed only a type in the others, which == does not see.
+        for index in edited if len(edited) == 1 and len(old) >= 64 else range(len(old)):
             if old[index] is not new[index]:
                 yield from differences(old[index], new[index], (*path, index))
 
@@ -106,6 +101,10 @@ def apply_to(root: list[Any], changes: Sequence[Change], own: Callable[[Any, Any
             put_part(holder, key, value)
         elif action == "delete":
             remove_part(holder, key)
+        elif action == "order":
+            parts = own(holder, key)
+            for name in filter(parts.__contains__, value):
+                parts[name] = parts.pop(name)
         elif action == "splice":
             own(holder, key)[value[0] : value[1]] = value[2]
         elif action != "create":

@@ -2,6 +2,8 @@
 
 from collections import deque
 from contextvars import ContextVar
+from datetime import datetime
+from decimal import Decimal
 from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -37,6 +39,8 @@ def equal(one: Any, other: Any) -> bool:
     kind = type(one)
     if one is other or kind is not type(other):
         return one is other
+    if kind is Decimal or kind is datetime:  # == does not see places or zones
+        return repr(one) == repr(other)
     if kind is list and one:
         if type(one[0]) in _NUMBERS and list(map(type, one)) != list(map(type, other)):
             return False  # 2.5 equals Decimal("2.5")

@@ -447,6 +447,7 @@ def as_decimals(prices):
         ({"b": [2], "c": 3, "a": 1}, lambda scores: dict(sorted(scores.items()))),
         ({"a": [1], "b": 2}, lambda recent: {"new": 0, "b": 5, "a": recent["a"]}),
         ({n: n / 10 for n in range(70)}, as_decimals),
+        (Decimal("2.5"), lambda price: price.quantize(Decimal("0.01"))),
         ([0.5, 2.5], as_decimals),
         (
             [{"price": 0.1}, {"price": 0.3}, {"price": 2.5}],
@@ -465,3 +466,15 @@ async def test_a_change_of_order_or_type_is_saved(checkpoint, before, edit):
     await flow.kickoff(run_id="r")
 
     assert repr((await Editing.from_state("r", checkpoint)).state["value"]) == repr(flow.state["value"]) != repr(before)
+
+
+async def test_methods_that_overlap_may_both_sort_a_dict():
+    def adding(key):
+        async def add(self):
+            self.state["scores"] = dict(sorted({**self.state["scores"], key: 0}.items()))
+
+        return start()(add)
+
+    flow = type("Sorting", (Flow,), {"left": adding("a"), "right": adding("b")})(scores={"z": 1, "y": 2})
+    await flow.kickoff()
+    assert flow.state["scores"] == {"a": 0, "b": 0, "y": 2, "z": 1}
