@@ -1,16 +1,18 @@
 """Work that user code starts inside a step."""
 
 import asyncio
-from bisect import bisect_left, insort
+import time
 from typing import Any
 
-from crewrt.errors import CheckpointError, ConfigurationError, HumanFeedbackPending
-from crewrt.runtime.journal import Journal
+from crewrt.errors import CheckpointError, ConfigurationError, HumanFeedbackPending, ResumeMismatchError
+from crewrt.runtime.journal import Journal, is_within
 from crewrt.runtime.keys import next_key
+from crewrt.runtime.line import Line, Place
 from crewrt.runtime.recording import Failure, Recording
 from crewrt.runtime.run import Opening, Run, depth_below
 from crewrt.runtime.scope import Scope
 from crewrt.runtime.step import Pause, Step
+from crewrt.runtime.unclaimed import PATIENCE, note_reached, reached_in
 from crewrt.threads import running_loop
 
 
@@ -18,7 +20,8 @@ class Guest:
     """A step that user code started inside another. It shares that run's journal, stream, usage and cancellation."""
 
     _siblings: "set[asyncio.Task[Any]]"
-    _place: "tuple[float, str, asyncio.Task[Any]] | None" = None
+    _path = ""
+    _place: Place | None = None
 
     def __init__(self, host: Scope, step: Step[Any]) -> None:
         depth_below(host)
@@ -33,31 +36,48 @@ class Guest:
             host.go_on_from_failures()
         host.receive_guest()
         self.task = asyncio.create_task(self._perform(host, step, key), name=f"crewrt step {host.path_of(key)}")
+        self._path = host.path_of(key)
         self._siblings = host.guests = host.guests or set()
         self._siblings.add(self.task)
         self.task.add_done_callback(self._siblings.discard)
         journal = host.run.journal
+        if (cut := journal.latest.get(host.path_of(f"cut.{key}"))) and (lasted := cut.get("lasted")):
+            host.run.held_until = {**host.run.held_until, self._path: time.monotonic() + lasted + PATIENCE}
         if (earlier := journal.latest.get(host.path_of(key))) and earlier["op"] == "done" and not journal.inherited:
-            line = host.replaying = host.replaying or []
-            place = self._place = earlier["at"], key, self.task
-            insort(line, place)
-            self.task.add_done_callback(lambda _: line.pop(bisect_left(line, place[:2])))
+            host.line = host.line or Line(journal.finished_guests.get(host.path, ()))
+            self._place = earlier["at"], key
+            host.line.join(self._place, self.task)
 
     async def _perform(self, host: Scope, step: Step[Any], key: str) -> Any:
-        if host.unclaimed and host.path_of(key) not in host.run.journal.latest:
-            await host.unclaimed.wait(host)
+        began = time.monotonic()
         try:
-            # Replayed guests end in the order that they first did, as what the code does next may depend on it.
-            while self._place and host.replaying and (ahead := bisect_left(host.replaying, self._place[:2])):
-                await asyncio.wait([host.replaying[ahead - 1][2]])
+            if host.unclaimed and host.path_of(key) not in host.run.journal.latest:
+                await host.unclaimed.wait(host, reached_in(host))
+            if host.refusal:
+                raise host.refusal
+            if self._place and host.line:
+                await host.line.wait_for_turn(self._place)
             return await step.perform(host, key)
         except Pause:
             host.guest_paused = True
             raise
+        except asyncio.CancelledError:
+            if not (host.run.cancelled or host.guest_paused or step.own_reader or step.kind == "question"):
+                host.failed_guests = [*host.failed_guests, Cancellation(host, key, time.monotonic() - began)]
+            raise
         except Exception as error:
-            if step.kind != "question":
+            if isinstance(error, ResumeMismatchError) and is_within(error.path or "", host.path):
+                host.refusal = error
+            elif step.kind != "question":
                 _note_failure(host, Failure(step, error, step.culprit_for(error)))
             raise
+
+    def hand_back(self) -> None:
+        """Call it in the task that awaited it, as that goes on."""
+        journal = self.host.run.journal
+        if journal.is_resumed and (record := journal.latest.get(self._path)) and record["op"] == "done":
+            note_reached(self.host, record["at"])
+        self.host.take_over()
 
     def cancel(self) -> None:
         self.task.cancel()
@@ -93,6 +113,19 @@ class _Trace(Recording[None]):
 
     def __init__(self, host: Scope, key: str, label: str) -> None:
         self.run, self.parent, self.path, self.label, self.charges = host.run, host, host.path_of(key), label, []
+
+
+class Cancellation:
+    """User code cancelled a guest and went on, as after a timeout or a race. A resume lets it do that again."""
+
+    def __init__(self, host: Scope, key: str, lasted: float) -> None:
+        self._trace, self._lasted = _Trace(host, f"cut.{key}", "cancelled"), lasted
+
+    def record(self) -> None:
+        self._trace.record("pause", lasted=self._lasted)
+
+    def forget(self) -> None:
+        self._trace.record("pause")
 
 
 def _note_failure(host: Scope, failure: Failure) -> None:

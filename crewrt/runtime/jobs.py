@@ -54,5 +54,5 @@ async def outcome(job: Job) -> Any:
     if isinstance(job, Guest):
         if isinstance(job.task.exception(), Pause):
             await job.let_siblings_finish()
-        job.host.take_over()
+        job.hand_back()
     return job.task.result()

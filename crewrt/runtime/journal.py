@@ -31,6 +31,7 @@ class Record(TypedDict):
     for_whom: NotRequired[str]
     failed: NotRequired[bool]
     error: NotRequired[Any]
+    lasted: NotRequired[float]
     writes: NotRequired[Any]
 
 
@@ -62,6 +63,8 @@ class Journal:
         """The steps that came with a fork. They run again, not fail, when their input has changed."""
         self.superseded: set[str] = set()
         """Steps that were cut off, beside one with the same input that was not. A resume need not come to them."""
+        self.finished_guests: dict[str, list[tuple[float, str]]] = {}
+        """Those that a resume is sure to need, by their host's path: when each ended, and its key."""
         self.changed = self.is_resumed = False
         self.in_use = False
         self.answered: dict[str, tuple[Any, Any]] = {}
@@ -87,17 +90,23 @@ class Journal:
         self.is_resumed = True
         for record in records:
             self._apply(record)
-        self._siblings, self.superseded = {}, set()
+        self._siblings, self.superseded, self.finished_guests = {}, set(), {}
         # Those with an outcome are handed out first, so code that retried a timeout gets the success straight away.
         for path, record in sorted(self.latest.items(), key=lambda entry: not _has_outcome(entry[1]))[::-1]:
             parent, _, key = path.rpartition("/")
             alike = self._siblings.setdefault((parent, key.rpartition(":")[0], record.get("fingerprint")), {})
             alike.setdefault(record.get("for_whom"), []).append(key)
-        for (parent, _, _), alike in self._siblings.items():
-            for keys in alike.values():
-                if parent and len(keys) > 1 and _has_outcome(self.latest[f"{parent}/{keys[-1]}"]):
-                    paths = (f"{parent}/{key}" for key in keys)
-                    self.superseded.update(path for path in paths if not _has_outcome(self.latest[path]))
+        for (parent, name, _), alike in self._siblings.items():
+            for keys in alike.values() if name.startswith("inner.") else ():
+                self._sort_out({key: self.latest[f"{parent}/{key}"] for key in keys}, parent)
+
+    def _sort_out(self, twins: dict[str, Record], parent: str) -> None:
+        """Of guests with one input, as in a loop that retries, a resume may need only the first with an outcome."""
+        key, first = list(twins.items())[-1]
+        if _has_outcome(first):
+            self.superseded.update(record["path"] for record in twins.values() if not _has_outcome(record))
+        if len(twins) == 1 and first["op"] == "done":
+            self.finished_guests.setdefault(parent, []).append((first["at"], key))
 
     def children(self, parent: str, name: str, fingerprint: str | None) -> dict[str | None, list[str]]:
         """The keys of the recorded children that have this name and input, by `for_whom`, the first one last."""

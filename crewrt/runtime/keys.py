@@ -2,20 +2,16 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Mapping
-from contextlib import suppress
 from itertools import count, islice
 from typing import Any
 
 from crewrt.errors import ResumeMismatchError
-from crewrt.runtime.recording import mismatch_at
 from crewrt.runtime.scope import Scope
+from crewrt.runtime.unclaimed import Unclaimed, reached_in
 from crewrt.runtime.values import fingerprint_of
 
 _OUTLINED = 100
-PATIENCE = 10.0
-"""Seconds for which a new step waits for the next of the recorded ones beside it."""
 
 
 def next_key(host: Scope, name: str, fingerprint: str | None, for_whom: str | None = None) -> str:
@@ -69,42 +65,14 @@ def _new_key(host: Scope, taken: dict[str, int], name: str, fingerprint: str | N
         if (earlier := journal.latest.get(host.path_of(key))) is None:
             break
         if earlier.get("fingerprint") != fingerprint and earlier["path"] not in journal.superseded:
-            if not host.has_branches:
+            began = earlier.get("began", earlier["at"])
+            if not host.has_branches and began >= reached_in(host):
                 break
             if earlier["path"] not in journal.inherited:  # a fork may change its inputs
                 host.unclaimed = host.unclaimed or Unclaimed()
-                host.unclaimed.add(key)
+                host.unclaimed.add(key, began)
     taken[name] = number
     return key
-
-
-class Unclaimed:
-    """Records that a new step has passed over. Another branch may yet come for them, or else an input has changed."""
-
-    def __init__(self) -> None:
-        self.keys: dict[str, None] = {}
-        self._claimed = asyncio.Event()
-        self._deadline = 0.0
-
-    def add(self, key: str) -> None:
-        self.keys[key], self._deadline = None, time.monotonic() + PATIENCE
-
-    def claim(self, key: str) -> None:
-        if key in self.keys:
-            del self.keys[key]
-            self._deadline = time.monotonic() + PATIENCE
-            if not self.keys:
-                self._claimed.set()
-
-    async def wait(self, host: Scope) -> None:
-        """They began in an earlier attempt, so none of them can need a step that is new."""
-        while self.keys:
-            if (left := self._deadline - time.monotonic()) <= 0:
-                path = host.path_of(next(iter(self.keys)))
-                raise mismatch_at(host, path, host.run.journal.latest[path]["label"])
-            self._claimed.clear()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._claimed.wait(), left)
 
 
 def key_apart(host: Scope, fingerprint: str) -> str:

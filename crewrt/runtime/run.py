@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from crewrt import events
@@ -37,6 +37,8 @@ class Run:
     """The name and id of each run from inside which it was started."""
     tool_cache: Any = None
     has_budget = False
+    held_until: Mapping[str, float] = {}
+    """Guests that user code had cancelled, by path. Until then they do nothing new, as it may cancel them again."""
     is_ending = False
     """Its outcome is settled, and is being saved."""
     status_if_cancelled: Status = "cancelled"

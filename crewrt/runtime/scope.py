@@ -15,9 +15,10 @@ from crewrt.usage import Charge
 
 if TYPE_CHECKING:
     from crewrt.events.registry import Receivers
-    from crewrt.runtime.keys import Unclaimed
-    from crewrt.runtime.recording import Failure, Ledger
+    from crewrt.runtime.line import Line
+    from crewrt.runtime.recording import Ledger
     from crewrt.runtime.run import Run
+    from crewrt.runtime.unclaimed import Unclaimed
 
 TextKind = Literal["text", "reasoning"]
 
@@ -70,6 +71,13 @@ class Reader(Protocol):
     async def room(self) -> None: ...
 
 
+class Setback(Protocol):
+    """A guest's failure or cancellation. It is recorded once the code around it goes on."""
+
+    def record(self) -> None: ...
+    def forget(self) -> None: ...
+
+
 class Scope:
     run: "Run"
     path: str
@@ -91,12 +99,12 @@ class Scope:
     is_open = True
     guests: "set[asyncio.Task[Any]] | None" = None
     """Kickoffs and steps that user code started from here, and that are still going."""
-    replaying: list[Any] | None = None
+    line: "Line | None" = None
     """Those of them that had finished in an earlier attempt, in the order that they did."""
     guest_paused = False
-    failed_guests: "Sequence[Failure]" = ()
+    failed_guests: "Sequence[Setback]" = ()
     """Those whose errors its code may yet let through."""
-    handled_guests: "Sequence[Failure]" = ()
+    handled_guests: "Sequence[Setback]" = ()
     """Those whose errors its code has gone on from, so that a resume raises them again."""
     broke_off = False
     own_task: object = None
@@ -110,6 +118,8 @@ class Scope:
     child_keys: dict[str, int] | None = None
     """Those that `keys.next_key` has given out, and for each name the lowest number that may be free."""
     unclaimed: "Unclaimed | None" = None
+    refusal: Exception | None = None
+    """A guest's mismatch with its record, from which its code must not go on."""
     contexts: dict[int, tuple[Any, str]] | None = None
     """Those that its guests were given, by id, each with a digest."""
 

@@ -89,6 +89,8 @@ class Step(Recording[T], ABC):
         began, self.own_task = time.time(), asyncio.current_task()
         token = active_scope.set(self)
         try:
+            if self.run.held_until and self.replayable:
+                await self._hold()
             await self.prepare()
             if not self.replayed:
                 self._announce()
@@ -118,6 +120,10 @@ class Step(Recording[T], ABC):
         if self._announced:
             self.emit_completed(result)
         return result
+
+    async def _hold(self) -> None:
+        until = max(self.run.held_until.get(outer.path, 0.0) for outer in self.lineage())
+        await asyncio.sleep(until - time.monotonic())
 
     def _attach(self, parent: Scope, key: str) -> None:
         self.run = parent.run
@@ -229,6 +235,10 @@ class Step(Recording[T], ABC):
         finally:
             for guest in self.guests or ():
                 guest.cancel()
+        if self.refusal and not cancel:
+            raise self.refusal
+        if self.unclaimed and self.unclaimed.doubted_since and not cancel:  # a timeout must not hide a mismatch
+            await self.unclaimed.wait(self, min(self.unclaimed.doubted_since))
         if self.guest_paused and not cancel:
             raise Pause from None
 

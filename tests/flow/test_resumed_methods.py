@@ -20,7 +20,7 @@ from crewrt import CheckpointConfig, HumanFeedbackPending, LLMError, Session, To
 from crewrt.errors import ConfigurationError, FatalToolError, GuardrailError, ResumeMismatchError, RunConflictError
 from crewrt.flow import Flow, listen, persist, start
 from crewrt.testing import ToolCall
-from tests.builders import agent, crew, tool_results
+from tests.builders import agent, crew, tool_results, until
 
 
 @pytest.fixture(params=["memory", "store"])
@@ -739,7 +739,7 @@ async def test_parallel_kickoffs_end_in_the_same_order_as_before(saved_in):
 @pytest.mark.parametrize(
     ("saved_in", "changes"), [("memory", False), ("store", False), ("store", True)], indirect=["saved_in"]
 )
-async def test_a_new_step_waits_for_a_slower_branch_and_a_changed_input_is_still_refused(saved_in, changes):
+async def test_a_new_step_passes_a_slower_branch_whose_changed_input_is_still_refused(saved_in, changes):
     made, attempts = [], count()
 
     class Branching(Flow):
@@ -760,7 +760,7 @@ async def test_a_new_step_waits_for_a_slower_branch_and_a_changed_input_is_still
     pending = await Branching(checkpoint=saved_in).kickoff()
     with pytest.raises(ResumeMismatchError, match="charge") if changes else nullcontext():
         await Branching(checkpoint=saved_in).resume(pending, {pending.requests[0].id: "yes"})
-    assert made == ([0] if changes else [0, "yes"])
+    assert made == [0, "yes"]
 
 
 async def test_a_try_that_timed_out_does_not_stand_in_the_way_of_later_work(saved_in):
@@ -787,3 +787,60 @@ async def test_a_try_that_timed_out_does_not_stand_in_the_way_of_later_work(save
 
     pending = await Retrying(checkpoint=saved_in).kickoff()
     assert await Retrying(checkpoint=saved_in).resume(pending, {pending.requests[0].id: "yes"}) == ("First", "Second")
+
+
+async def test_code_cannot_retry_its_way_past_a_changed_input(across_a_pause):
+    charged, amounts = [], count(10)
+
+    async def work(flow):
+        amount = next(amounts)
+        for _ in range(3):
+            with suppress(Exception):
+                return await step("charge", charged.append, amount)
+
+    with pytest.raises(ResumeMismatchError):
+        await across_a_pause(work)
+    assert charged == [10]
+
+
+async def test_the_loser_of_a_race_stays_the_loser(across_a_pause):
+    asked, attempts = [], count()
+
+    async def model(messages):
+        asked.append(messages)
+        await asyncio.Event().wait()
+
+    async def work(flow):
+        is_resumed = next(attempts)
+
+        async def web():
+            await (asyncio.sleep(0.1) if is_resumed else until(lambda: asked))
+            return "web"
+
+        racers = [asyncio.create_task(agent(model).kickoff("Go")), asyncio.create_task(web())]
+        [winner], [loser] = await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
+        loser.cancel()
+        await asyncio.wait([loser])
+        return winner.result()
+
+    assert await across_a_pause(work) == "web"
+    assert len(asked) == 1
+
+
+async def test_results_come_in_their_first_order_even_through_a_semaphore(across_a_pause):
+    async def work(flow):
+        slots, results = asyncio.Semaphore(2), []
+
+        async def fetch(name):
+            if name == "a":
+                await until(lambda: len(results) == 3)
+            return name
+
+        async def one(name):
+            async with slots:
+                results.append(await step("fetch", fetch, name))
+
+        await asyncio.gather(*map(one, "abcd"))
+        return await step("join", "".join, results)
+
+    assert await across_a_pause(work) == "bcda"
