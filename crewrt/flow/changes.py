@@ -53,10 +53,15 @@ def _part_differences(
         keys, old = keys[count:], {}  # keys were only added, which is found in one go
     for key in keys:
         if (item := new.get(key, ABSENT)) is not ABSENT and (earlier := old.get(key, ABSENT)) is not item:
-            yield from differences(earlier, item, (*path, key), lists)
+            if type(item) not in ATOMS:
+                yield from differences(earlier, item, (*path, key), lists)
+            elif not equal(earlier, item):
+                yield "set", (*path, key), item
+    if is_in_order:
+        return
     for key in old.keys() - new.keys():
         yield "delete", (*path, key), None
-    if is_ordered and not is_in_order:
+    if is_ordered:
         rest = iter(old)
         if not old.keys().isdisjoint(last := list(dropwhile(lambda key: key in rest, keys))):
             yield "order", path, last

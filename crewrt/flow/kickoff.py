@@ -84,7 +84,7 @@ class FlowRun(Step[Any]):
 
     def complete(self, firing: Firing, completion: Completion, view: Any) -> list[Firing]:
         """Nothing here waits, so the state, the scheduler and the journal all see completions in one order."""
-        self.state.commit(completion.changes, completion.method, firing.base, view)
+        self.state.commit(completion.changes, completion.method, firing.base, view, alone=len(self.scheduler.open) == 1)
         self.history.add(completion, firing.key)
         self.next_order, self._last_output = max(self.next_order, completion.order + 1), completion.output
         fired = self._stamp(self.scheduler.complete(firing, completion.output, completion.label))

@@ -111,15 +111,13 @@ class MethodRun(Step[Completion]):
 
     def state_for(self, scope: Scope) -> Any:
         """The view, for the method's own code or for a step inside it."""
-        if scope is self and self.guests is None and self.inner_writes is None and self._is_own_code():
+        is_alone = scope is self and self.guests is None and self.inner_writes is None
+        if is_alone and (self._task is None or self._task is asyncio.current_task(self.run.loop)):
             return self.state() if self.view is None else self.view
         ledger = self.ledger()
         ledger.hand_to(scope)
         ledger.note_caller(scope)
         return self.view
-
-    def _is_own_code(self) -> bool:
-        return self._task is None or self._task is asyncio.current_task(self.run.loop)
 
     def receive_guest(self) -> None:
         if self._task is not None and self.view is not None:

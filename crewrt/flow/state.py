@@ -112,7 +112,7 @@ class SharedState:
                     f"Counter or Annotated[..., Merge(function)], or with state_merge = {{{(*path, 'key')[0]!r}: SUM}}."
                 )
 
-    def commit(self, changes: list[Change], writer: str, base: Version, view: Any = None) -> None:
+    def commit(self, changes: list[Change], writer: str, base: Version, view: Any, *, alone: bool) -> None:
         with self.lock:
             if view is not None and base is self.version:
                 self._spare = view
@@ -121,6 +121,8 @@ class SharedState:
             if not changes:
                 return
             self.version = Version(self.version.number + 1, applied(self.version.value, changes))
+        if alone:  # no method could clash with it, as any that starts later sees its writes
+            return
         mark = self.version.number, writer
         for action, path, _ in changes:
             if action in ("set", "delete"):
