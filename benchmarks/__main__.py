@@ -29,6 +29,7 @@ FEATURES = {
     "sync_flow": ["langgraph", "crewai"],
     "laps:100": ["langgraph", "crewai"],
     "laps:1000": ["langgraph", "crewai"],
+    "laps:10000": ["langgraph", "crewai"],
     "blocking": PEERS,
     "tools:100": AGENT_PEERS,
     "tools:1000": [],
