@@ -30,6 +30,7 @@ class Runs:
         self._kept: dict[str, tuple[ServedRun, int]] = {}
         """Those at rest, oldest first, each with its size."""
         self._kept_bytes = 0
+        self._being_cancelled: list[str] = []
 
     async def start(
         self, caller: Caller, order: Order, request: Mapping[str, Any], run_id: str | None = None
@@ -112,8 +113,11 @@ class Runs:
         self._admit()
         if run.status != "paused" and not (run.checkpoint and run.status in ("failed", "interrupted")):
             raise Refusal(409, "conflict", f"The run is {run.status}, so it takes no answers.")
+        if run.id in self.live or run.id in self._being_cancelled:
+            raise Refusal(409, "conflict", "Another request is resuming or cancelling the run.")
         handle = run.ending.pending or run.id  # a pause that is stored nowhere carries its journal
-        await self._launch(run, target.resumer(handle, answers, False, self.catalog.live_options(run.order, context)))
+        options = self.catalog.live_options(run.order, context)
+        await self._launch(run, target.resumer(handle, answers, run.still_waits, options))
 
     async def _context_of(self, run: ServedRun, caller: Caller | None) -> Any:
         owner = run.order.owner
@@ -124,12 +128,16 @@ class Runs:
         return await call_user(self.settings.context_for, owner)
 
     async def cancel(self, run: ServedRun) -> None:
-        while job := run.job:
-            job.stop("cancelled")
-            await asyncio.wait([job.task])
-        if run.checkpoint and run.status not in ("completed", "failed"):
-            with suppress(RunNotFoundError):  # it was stopped before it was saved
-                await run.checkpoint.cancel(run.id)  # refused if another process holds it
+        self._being_cancelled.append(run.id)
+        try:
+            if job := run.job:
+                job.stop("cancelled")
+                await asyncio.wait([job.task])
+            if run.checkpoint and run.status not in ("completed", "failed"):
+                with suppress(RunNotFoundError):  # it was stopped before it was saved
+                    await run.checkpoint.cancel(run.id)  # refused if another process holds it
+        finally:
+            self._being_cancelled.remove(run.id)
         if run.status in ("paused", "interrupted", "running"):
             run.end(Ending("cancelled"))
 

@@ -72,6 +72,11 @@ class ServedRun:
             each.id for each in state.requests
         }
 
+    async def still_waits(self) -> bool:
+        """Asked as it is claimed, since another request or process may have cancelled it meanwhile."""
+        infos = await self.checkpoint.store.list_runs(self.id) if self.checkpoint else []
+        return any(info.run_id == self.id and info.status in ("paused", "failed", "interrupted") for info in infos)
+
     def launch(self, start: Starter, on_end: Callable[[Self], None]) -> None:
         context = copy_context()
         context.run(in_service.set, True)

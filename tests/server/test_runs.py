@@ -308,21 +308,27 @@ async def test_the_command_refuses_an_open_address_with_no_guard(tmp_path):
     assert (code, "CREWRT_TOKEN" in err, "Traceback" in err) == (1, True, False)
 
 
-async def test_what_delete_says_is_what_the_store_holds_whatever_it_races(checkpoint):
-    def model(messages):
-        return "Done" if len(messages) > 2 else REFUND
+@pytest.mark.parametrize("servers", [1, 2])
+async def test_what_delete_says_is_what_the_store_holds_whatever_it_races(checkpoint, servers):
+    def model(request):
+        return "Done" if len(request.messages) > 2 else REFUND
 
-    async def delete(run_id, turns):
+    async def after(turns, request):
         for _ in range(turns):
             await asyncio.sleep(0)
-        return await api.call("DELETE", f"/v1/runs/{run_id}")
+        return await request
 
-    async with serving([refunder([], *[lambda request: model(request.messages)] * 99, checkpoint=checkpoint)]) as api:
-        for turns in range(0, 120, 4):
+    helper = refunder([], *[model] * 200, checkpoint=checkpoint)
+    async with serving([helper]) as api, serving([helper]) as other:
+        for lead in range(-60, 120, 3):
             run = await api.finish(await api.start("Helper", message="Go"))
             answering = api.answer(run["run_id"], {run["requests"][0]["id"]: True})
-            _, (status, said) = await asyncio.gather(answering, delete(run["run_id"], turns))
-            assert status == 409 or said["status"] == (await checkpoint.list_runs())[0].status
+            deleting = [api, other][servers - 1].call("DELETE", f"/v1/runs/{run['run_id']}")
+            _, (status, said) = await asyncio.gather(after(-lead, answering), after(lead, deleting))
+            await until(lambda: not event_bus.runs())
+            if status != 409 or servers == 1:  # a run that goes on in another server can't be cancelled from this one
+                assert said["status"] == (await checkpoint.list_runs())[0].status
+                assert said["status"] in ("cancelled", "completed")
 
 
 async def test_callers_are_served_only_what_the_module_lists(tmp_path):
