@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 from crewrt.runtime.codec import pack, parts_of, unpack
 from crewrt.runtime.copies import ATOMS, clone, put_part, remove_part
-from crewrt.runtime.equality import equal
+from crewrt.runtime.equality import equal, exactly, unequal_places
 
 Path = tuple[Any, ...]
-Change = tuple[Literal["set", "delete", "create", "extend", "add", "remove", "order", "splice", "count"], Path, Any]
+Action = Literal["set", "delete", "create", "extend", "add", "remove", "order", "attach", "splice", "count"]
+Change = tuple[Action, Path, Any]
 """`create` puts an empty container where there is none; `extend` is for lists, `add` and `remove` for sets.
-`order` moves keys to the end of a dict.
+`order` moves keys to the end of a dict. `attach` sets a model's private attributes, whose values are never stored.
 
 `splice` replaces a stretch of a list, and `count` moves a number. Only the records of steps inside a method hold those.
 """
@@ -42,6 +43,22 @@ def differences(old: Any, new: Any, path: Path = (), lists: ListDifferences | No
             yield "set", path, clone(new)
     else:
         yield from _part_differences(parts_of(old) or {}, parts, path, lists, isinstance(new, dict))
+        if private := getattr(new, "__pydantic_private__", None):
+            earlier = old.__pydantic_private__ or {}
+            if fresh := {name: item for name, item in private.items() if earlier.get(name, ABSENT) is not item}:
+                yield "attach", path, fresh
+
+
+def overlooked(old: Any, new: Any, path: Path = ()) -> Iterator[Change]:
+    """Only the changes that `==` is blind to, such as of `1` to `1.0` in a row."""
+    if equal(old, new):
+        yield from exactly(list, differences(old, new, path))
+    elif type(old) is type(new) is list:
+        for place, pair in enumerate(zip(old, new, strict=False)):
+            yield from overlooked(*pair, (*path, place))
+    elif type(old) is type(new) and (parts := parts_of(new)):
+        for key, earlier in (parts_of(old) or {}).items():
+            yield from overlooked(earlier, parts.get(key, ABSENT), (*path, key))
 
 
 def _part_differences(
@@ -49,8 +66,8 @@ def _part_differences(
 ) -> Iterator[Change]:
     keys, count = list(new), len(old)
     is_in_order = keys[:count] == list(old)
-    if is_in_order and count >= 64 and equal(list(old.values()), list(new.values())[:count]):
-        keys, old = keys[count:], {}  # keys were only added, which is found in one go
+    if is_in_order and count >= 64:
+        keys[:count] = [keys[place] for place in unequal_places(list(old.values()), list(new.values())[:count])]
     for key in keys:
         if (item := new.get(key, ABSENT)) is not ABSENT and (earlier := old.get(key, ABSENT)) is not item:
             if type(item) not in ATOMS:
@@ -71,12 +88,9 @@ def _list_differences(old: list[Any], new: list[Any], path: Path) -> Iterator[Ch
     if len(new) > len(old):
         is_appended = equal(old, new[: len(old)])
         yield ("extend", path, clone(new[len(old) :])) if is_appended else ("set", path, clone(new))
-    elif not equal(old, new):
-        edited = [index for index, same in enumerate(map(equal, old, new)) if not same]
-        # The same edit may have changed only a type in the others, which == does not see.
-        for index in edited if len(edited) == 1 and len(old) >= 64 else range(len(old)):
-            if old[index] is not new[index]:
-                yield from differences(old[index], new[index], (*path, index))
+    else:
+        for place in unequal_places(old, new):
+            yield from differences(old[place], new[place], (*path, place))
 
 
 def applied(state: Any, changes: Sequence[Change]) -> Any:
@@ -110,6 +124,8 @@ def apply_to(root: list[Any], changes: Sequence[Change], own: Callable[[Any, Any
             parts = own(holder, key)
             for name in filter(parts.__contains__, value):
                 parts[name] = parts.pop(name)
+        elif action == "attach":
+            own(holder, key).__pydantic_private__.update(value)
         elif action == "splice":
             own(holder, key)[value[0] : value[1]] = value[2]
         elif action != "create":
@@ -126,7 +142,10 @@ def value_at(value: Any, path: Path) -> Any:
 
 
 def pack_changes(changes: Sequence[Change]) -> list[Any]:
-    return [[action, pack(list(path), "A key"), pack(value, name_of(path))] for action, path, value in changes]
+    return [
+        [action, pack(list(path), "A key"), pack({} if action == "attach" else value, name_of(path))]
+        for action, path, value in changes
+    ]
 
 
 def unpack_changes(packed: Sequence[Any]) -> list[Change]:

@@ -13,7 +13,7 @@ from crewrt.flow.method import Completion, MethodRun
 from crewrt.flow.persistence import keep_turn
 from crewrt.flow.saving import Beginning, completions_in
 from crewrt.flow.scheduler import Firing, Scheduler
-from crewrt.runtime.equality import loose_classes
+from crewrt.runtime.equality import Shortcut, shortcut
 from crewrt.runtime.parallel import task_group
 from crewrt.runtime.scope import Cast
 from crewrt.runtime.step import Pause, Step
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 TIME_SLICE = 0.0005
 """Seconds for which methods that never wait may hold the event loop."""
+SAMPLE = 255
+"""How many items of a list a saved run compares exactly after each method. That costs about as much as its commit."""
 
 
 class FlowRun(Step[Any]):
@@ -31,7 +33,7 @@ class FlowRun(Step[Any]):
     completed_type = "flow_finished"
 
     next_order = 0
-    _last_output: Any = None
+    _last: Completion | None = None
     _paused = False
     _yield_at = 0.0
 
@@ -48,6 +50,10 @@ class FlowRun(Step[Any]):
     @property
     def is_persisted(self) -> bool:
         return bool(self.flow.persistence and self.run.journal.claim) and "/" not in self.path
+
+    @property
+    def runs_one(self) -> bool:
+        return len(self.scheduler.open) == 1
 
     @cached_property
     def inputs_fingerprint(self) -> str:
@@ -66,8 +72,8 @@ class FlowRun(Step[Any]):
         if flow._running is not None:
             raise RunConflictError(f"This {self.label} is running already. An instance is one run: make one for each.")
         flow._running, flow._charges = self, self.charges
-        if loose_classes.get() is None:  # an inner flow may write to an outer one's state, so they share it
-            loose_classes.set(set())
+        outer = shortcut.get()  # an inner flow may write to an outer one's state
+        shortcut.set(Shortcut(SAMPLE if self.run.journal.claim else 0, outer.loose_classes if outer else set()))
         try:
             self.previous_run, flow._run_id, flow._pending = flow._run_id, self.run.run_id, None
             beginning = Beginning(self)
@@ -80,22 +86,29 @@ class FlowRun(Step[Any]):
             await self._perform_open()
         finally:
             flow._running = None
-        return self._last_output
+        return self._last.output if self._last else None
 
     def complete(self, firing: Firing, completion: Completion, view: Any) -> list[Firing]:
         """Nothing here waits, so the state, the scheduler and the journal all see completions in one order."""
-        self.state.commit(completion.changes, completion.method, firing.base, view, alone=len(self.scheduler.open) == 1)
+        self.state.commit(completion.changes, completion.method, firing.base, view, alone=self.runs_one)
         self.history.add(completion, firing.key)
-        self.next_order, self._last_output = max(self.next_order, completion.order + 1), completion.output
-        fired = self._stamp(self.scheduler.complete(firing, completion.output, completion.label))
+        self.next_order, self._last = max(self.next_order, completion.order + 1), completion
+        fired = self.scheduler.complete(firing, completion.output, completion.label)
+        if len(fired) > 1:
+            self._catch_up(None)
+        self._stamp(fired)
         for each in fired if completion.state_field else ():
             each.field = completion.state_field if each.argument is completion.output else None
         return fired
 
-    def _stamp(self, firings: list[Firing]) -> list[Firing]:
+    def _catch_up(self, view: Any) -> None:
+        """A run that is not saved compares exactly only when its state is about to be copied or set back."""
+        if self._last and self.run.journal.claim is None:
+            self._last.changes += self.state.catch_up(view)
+
+    def _stamp(self, firings: list[Firing]) -> None:
         for firing in firings:
             firing.base = self.state.version
-        return firings
 
     async def _replay_finished(self) -> None:
         journal = self.run.journal
@@ -136,6 +149,7 @@ class FlowRun(Step[Any]):
             await step.perform(self, firing.key)
         except Pause:
             self._paused = True
+            self._catch_up(step.view)
             return []
         finally:
             del self.in_progress[firing.key]

@@ -94,7 +94,14 @@ class MethodRun(Step[Completion]):
             return Completion(method.name, result, label, asks=True)
         arguments = (flow, self._argument()) if method.parameter else (flow,)
         self._task = self.own_task if method.is_async else None
-        output = await (method.function(*arguments) if method.is_async else call_user(method.function, *arguments))
+        try:
+            output = await (method.function(*arguments) if method.is_async else call_user(method.function, *arguments))
+        except AttributeError as error:
+            if error.obj is flow and self.run.journal.is_resumed:
+                error.add_note(
+                    f"A resume brings back the state alone. If a method set {error.name}, keep it in self.state."
+                )
+            raise
         self._task = None
         return Completion(method.name, output, label_of(output) if method.is_router else None, inputs=self.inputs)
 
@@ -136,7 +143,9 @@ class MethodRun(Step[Completion]):
 
     def settle(self, result: Completion) -> None:
         if self.view is not None:
-            result.changes = self.kickoff.state.resolve(self.firing.base, self.view, self.label)
+            result.changes = self.kickoff.state.resolve(
+                self.firing.base, self.view, self.label, alone=self.kickoff.runs_one
+            )
             if (output := clone(result.output)) is not result.output:  # so that a resume sees what a live run does
                 fields = (parts_of(self.view) or {}).items()
                 result.state_field = next(

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
+from itertools import islice
 from typing import Any
 
 from crewrt.flow.changes import ABSENT, Change, Path, apply_to, differences, value_at
 from crewrt.runtime.copies import clone
-from crewrt.runtime.equality import equal
+from crewrt.runtime.equality import equal, unequal_places
 from crewrt.runtime.values import describe_value, fingerprint_of
 
 _NUMBERS = (int, float, Decimal)
@@ -17,10 +18,7 @@ def list_edits(old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
     """An edit inside one item, with what was appended; or else the stretch that has changed."""
     new = new[:]  # a thread may be at work on it
     shared = min(len(old), len(new))
-    if equal(old[:shared], new[:shared]):
-        changed = []
-    else:
-        changed = [index for index in range(shared) if not equal(old[index], new[index])]
+    changed = list(islice(unequal_places(old[:shared], new[:shared]), 2))
     if len(changed) <= 1 and len(new) >= len(old):
         for index in changed:
             yield from differences(old[index], new[index], (*path, index), lists=list_edits)

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel
 
 from crewrt.errors import ConfigurationError, StateConflictError
-from crewrt.flow.changes import ABSENT, Change, Path, applied, differences, name_of, value_at
+from crewrt.flow.changes import ABSENT, Change, Path, applied, differences, name_of, overlooked, value_at
 from crewrt.runtime.copies import TOO_DEEP, clone
+from crewrt.runtime.equality import exactly
 
 
 class FlowState(BaseModel):
@@ -46,6 +47,8 @@ class SharedState:
         self._stray: tuple[Any, Any] | None = None
         self._spare: Any = value
         """A copy of the latest version that no method is using. One that runs alone takes it, so it copies nothing."""
+        self._may_lag = False
+        """The latest version may lack changes that `==` is blind to. They are in the copy that is handed on."""
         self._replaced: dict[Path, tuple[int, str]] = {}
         self._touched: dict[Path, tuple[int, str]] = {}
         """The last writer of each path: in whole, and in whole or in part."""
@@ -76,10 +79,22 @@ class SharedState:
                 "them. Read `state = self.state` in the method, and let its threads use that."
             )
 
-    def resolve(self, base: Version, view: Any, writer: str) -> list[Change]:
+    def catch_up(self, view: Any) -> list[Change]:
+        """Call it before the latest version has to stand in for the copy. `view` is that, if a method has taken it."""
+        view = self._spare if view is None else view
+        changes = list(overlooked(self.version.value, view)) if self._may_lag and view is not None else []
+        self._may_lag = False
+        if changes:
+            self.version = Version(self.version.number + 1, applied(self.version.value, changes))
+        return changes
+
+    def resolve(self, base: Version, view: Any, writer: str, *, alone: bool) -> list[Change]:
         """What `writer` changed, as it applies to the latest version."""
+        self._may_lag = alone and base is self.version
         try:
-            changes = list(differences(base.value, view))
+            changes = (
+                list(differences(base.value, view)) if self._may_lag else exactly(list, differences(base.value, view))
+            )
         except RecursionError:
             raise ConfigurationError(TOO_DEEP) from None
         if base is self.version:

@@ -4,7 +4,7 @@ import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from datetime import date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
 from typing import Annotated, NamedTuple
@@ -14,7 +14,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
-from crewrt import CrewOutput, RuntimeState, step
+from crewrt import CheckpointConfig, CrewOutput, RuntimeState, step
 from crewrt.errors import CheckpointError, ConfigurationError, ResumeMismatchError, RunConflictError, StateConflictError
 from crewrt.flow import LAST, SUM, Counter, Flow, JsonFlowPersistence, SQLiteFlowPersistence, listen, persist, start
 from tests.builders import agent, crew, python, spawn
@@ -453,19 +453,78 @@ def as_decimals(prices):
             [{"price": 0.1}, {"price": 0.3}, {"price": 2.5}],
             lambda rows: [{"price": Decimal(str(r["price"]))} for r in rows],
         ),
+        ([{"n": n, "ok": 1} for n in range(99)], lambda rows: [*rows[:70], {"n": 70, "ok": True}, *rows[71:]]),
+        ([{"b": 1, "a": 1}], lambda rows: [dict(sorted(row.items())) for row in rows]),
+        ([["x", Item(price=2)]], lambda rows: [["x", Item(price="2.00")], "more"]),
+        ([["x", Point(2)]], lambda rows: [["x", Point(2.0)]]),
+        ([datetime(2030, 1, 1, tzinfo=UTC)], lambda times: [times[0].astimezone(ZoneInfo("Asia/Tokyo"))]),
         (Pair("a", []), lambda pair: pair.items.append(1) or pair),
     ],
 )
-async def test_a_change_of_order_or_type_is_saved(checkpoint, before, edit):
-    class Editing(Flow):
-        @start()
-        async def go(self):
-            self.state["value"] = edit(self.state["value"])
+@pytest.mark.parametrize("then", ["saved", "branches", "pauses", "overlapped"])
+async def test_a_change_of_order_or_type_is_kept(tmp_path, before, edit, then):
+    seen = []
 
-    flow = Editing(checkpoint=checkpoint, value=before)
+    async def go(self):
+        self.state["value"] = edit(self.state["value"])
+        seen.append(repr(self.state["value"]))
+
+    async def beside(self):
+        self.state["other"] = 1
+
+    async def look(self):
+        self.state["looks"].append(1)
+        if then == "pauses":
+            await self.ask("Go on?")
+        seen.append(repr(self.state["value"]))
+
+    extra = (
+        {"beside": (listen("go") if then == "branches" else start())(beside)}
+        if then in ("branches", "overlapped")
+        else {}
+    )
+    kind = type("Editing", (Flow,), {"go": start()(go), **extra, "look": listen("go")(look)})
+    saved = CheckpointConfig(tmp_path / "runs.db") if then == "saved" else False
+    flow = kind(checkpoint=saved, value=before, looks=[])
     await flow.kickoff(run_id="r")
+    if then == "pauses":
+        await flow.resume("Yes")
+    last = await kind.from_state("r", saved) if saved else flow
 
-    assert repr((await Editing.from_state("r", checkpoint)).state["value"]) == repr(flow.state["value"]) != repr(before)
+    assert seen == [repr(last.state["value"])] * 2 != [repr(before)] * 2
+    assert last.state["looks"] == [1]
+
+
+@pytest.mark.parametrize("saved", [False, True])
+async def test_private_attributes_reach_each_branch_and_are_never_stored(checkpoint, saved):
+    class Row(BaseModel):
+        _client: object = None
+
+    class Table(Row):
+        rows: list[Row] = [Row()]
+
+    client, seen = threading.Lock(), []
+
+    class Sharing(Flow[Table]):
+        @start()
+        async def connect(self):
+            self.state._client, self.state.rows[0]._client = client, "SECRET"
+
+        @listen(connect)
+        async def left(self):
+            seen.append((self.state._client, self.state.rows[0]._client))
+
+        @listen(connect)
+        async def right(self):
+            seen.append((self.state._client, self.state.rows[0]._client))
+
+    await Sharing(checkpoint=saved and checkpoint).kickoff(run_id="r")
+
+    assert seen == [(client, "SECRET")] * 2
+    assert Sharing().state.rows[0]._client is None
+    if saved:
+        assert "SECRET" not in (await RuntimeState.load(checkpoint, "r")).to_json()
+        assert (await Sharing.from_state("r", checkpoint)).state._client is None
 
 
 async def test_methods_that_overlap_may_both_sort_a_dict():
