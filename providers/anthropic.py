@@ -122,15 +122,8 @@ class MessagesAssembler(Assembler):
             elif block["type"] == "redacted_thinking":
                 layout.append(block)
         has_thinking = any("thinking" in block["type"] for block in layout)
-        return Reply(
-            "".join(self.text),
-            calls,
-            self.usage() or UsageMetrics(),
-            finish,
-            "".join(self.reasoning),
-            "The model declined to answer." if self._stop == "refusal" else "",
-            {"origin": self.origin, "layout": layout} if has_thinking else None,
-        )
+        refusal = "The model declined to answer." if self._stop == "refusal" else ""
+        return self._reply_with(calls, finish, refusal, {"layout": layout} if has_thinking else None)
 
 
 class Anthropic(HttpProvider):
@@ -239,10 +232,9 @@ class Anthropic(HttpProvider):
 
     def _assistant_blocks(self, message: Message) -> list[dict[str, Any]]:
         text, calls = text_of(message["content"]), [_as_tool_use(call) for call in calls_of(message)]
-        native = message.get("native")
         blocks: list[dict[str, Any]] = []
-        if native and native["origin"] == self.origin and (text.strip() or calls):
-            slots, text = share_out(text, native.get("layout", []))  # thinking goes back signed and in its place
+        if (layout := self.layout_of(message)) and (text.strip() or calls):
+            slots, text = share_out(text, layout)  # thinking goes back signed and in its place
             for slot, share in slots:
                 if slot["type"] == "text":
                     blocks += _text_blocks(share)

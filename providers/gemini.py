@@ -88,15 +88,9 @@ class GeminiAssembler(Assembler):
             raise LLMError(f"Gemini gave up on its reply ({finish}). Try again.", retryable=finish in _BAD_SAMPLES)
         blocked = self._block_reason or (finish if _BLOCKED.search(finish or "") else None)
         is_needed = any(_SIGNATURE in slot or slot.get("call") for slot in self._layout)
-        return Reply(
-            "".join(self.text),
-            self._calls,
-            self.usage() or UsageMetrics(),
-            {"STOP": "tool_calls" if self._calls else "stop", "MAX_TOKENS": "length"}.get(finish or "", finish),
-            "".join(self.reasoning),
-            f"Gemini's content filter stopped it ({blocked})." if blocked else "",
-            {"origin": self.origin, "layout": self._layout} if is_needed else None,
-        )
+        refusal = f"Gemini's content filter stopped it ({blocked})." if blocked else ""
+        finish = {"STOP": "tool_calls" if self._calls else "stop", "MAX_TOKENS": "length"}.get(finish or "", finish)
+        return self._reply_with(self._calls, finish, refusal, {"layout": self._layout} if is_needed else None)
 
 
 class Gemini(HttpProvider):
@@ -187,11 +181,10 @@ class Gemini(HttpProvider):
         return turns
 
     def _model_parts(self, message: Message) -> list[dict[str, Any]]:
-        text, native = text_of(message["content"]), message.get("native") or {}
+        text = text_of(message["content"])
         calls = [{"name": call.name, "args": call.arguments} for call in calls_of(message)]
-        layout = native["layout"] if native.get("origin") == self.origin and (text or calls) else []
         parts: list[dict[str, Any]] = []
-        slots, text = share_out(text, layout)
+        slots, text = share_out(text, self.layout_of(message) if text or calls else [])
         for slot, share in slots:
             signed = {_SIGNATURE: slot[_SIGNATURE]} if _SIGNATURE in slot else {}
             if "thought" in slot:

@@ -72,6 +72,11 @@ class HttpProvider(ABC):
         """If the server refused something that we added unasked, stop sending it and say so."""
         return False
 
+    def layout_of(self, message: Message) -> list[dict[str, Any]]:
+        """The order of a reply's parts, with their opaque data. It is empty if another origin wrote the reply."""
+        native = message.get("native") or {}
+        return native.get("layout", []) if native.get("origin") == self.origin else []
+
     def complete(self, request: Request, listener: Listener | None) -> Coroutine[Any, Any, Reply]:
         output = request.output or self.default_output
         return self._send(request, listener) if output is None else self._send_for(output, request, listener)

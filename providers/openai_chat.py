@@ -212,16 +212,15 @@ class ChatAssembler(Assembler):
         calls = [
             ToolCall.parse(call.name, "".join(call.arguments), call.id, cut_off=finish == "length") for call in partials
         ]
-        reasoning, echo = "".join(self.reasoning), self._echo
+        echo = self._echo
         for (index, key), pieces in self._detail_pieces.items():
             echo["reasoning_details"][index][key] = "".join(pieces)
         if echo.pop("reasoning_content", False):
-            echo["reasoning_content"] = reasoning
+            echo["reasoning_content"] = "".join(self.reasoning)
         if any(call.extra for call in partials):
             echo["calls"] = [call.extra for call in partials]
         refusal = "".join(self._refusal) or (FILTERED if finish == "content_filter" else "")
-        native = {"origin": self.origin, **echo} if echo else None
-        return Reply("".join(self.text), calls, self.usage() or UsageMetrics(), finish, reasoning, refusal, native)
+        return self._reply_with(calls, finish, refusal, echo)
 
 
 class OpenAIChat(OpenAIStyle):

@@ -159,12 +159,10 @@ class OpenAIResponses(OpenAIStyle):
 
     def _assistant_items(self, message: Message) -> list[dict[str, Any]]:
         text, calls = text_of(message["content"]), [_as_call(call) for call in message.get("tool_calls") or ()]
-        native = message.get("native") or {}
-        layout = native["layout"] if native.get("origin") == self.origin else []
         items: list[dict[str, Any]] = []
         waiting: list[dict[str, Any]] = []  # reasoning is refused without the item that followed it
         has_reasoning = False  # and an item's id is refused without the reasoning before it
-        slots, text = share_out(text, layout)
+        slots, text = share_out(text, self.layout_of(message))
         for slot, share in slots:
             if slot["type"] == "reasoning":
                 waiting.append(slot)

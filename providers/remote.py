@@ -14,6 +14,7 @@ from crewrt.llm.registry import Vendor
 from crewrt.providers.failures import cut_off
 from crewrt.providers.transport import Endpoint, OverdueError, connect_timeout
 
+_CHECK_SERVER = "Check that the server is running and base_url is right."
 _MASKED_KEY = re.compile(r"[\w-]{0,200}\*{3,}[\w-]*")
 
 
@@ -56,13 +57,10 @@ class Remote:
         elif isinstance(error, aiohttp.SocketTimeoutError):
             advice = f"{who} was silent for {timeout} s. Try again, or raise its timeout."
         elif isinstance(error, aiohttp.ConnectionTimeoutError):
-            advice = (
-                f"Could not reach {who} within {connect_timeout(timeout):g} s. "
-                "Check that the server is running and base_url is right."
-            )
+            advice = f"Could not reach {who} within {connect_timeout(timeout):g} s. {_CHECK_SERVER}"
         else:
             cause = error.message if isinstance(error, aiohttp.ClientResponseError) else error
-            advice = f"Could not reach {who}: {cause}. Check that the server is running and base_url is right."
+            advice = f"Could not reach {who}: {cause}. {_CHECK_SERVER}"
         return LLMConnectionError(advice, retryable=not isinstance(error, aiohttp.ClientSSLError | OverdueError))
 
     def scrub(self, error: LLMError) -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from crewrt.errors import LLMError
-from crewrt.llm.messages import Listener, Reply
+from crewrt.llm.messages import Listener, Reply, ToolCall
 from crewrt.providers.failures import ErrorInReply, cut_off
 from crewrt.providers.sse import EventReader, parse_json
 from crewrt.providers.transport import Exchange, TransportError
@@ -46,6 +46,15 @@ class Assembler(ABC):
 
     @abstractmethod
     def reply(self) -> Reply: ...
+
+    def _reply_with(
+        self, calls: list[ToolCall], finish: str | None, refusal: str, native: dict[str, Any] | None
+    ) -> Reply:
+        """Add the text, reasoning and usage that were read. `native` is what goes back to this origin alone."""
+        text, reasoning, usage = "".join(self.text), "".join(self.reasoning), self.usage() or UsageMetrics()
+        return Reply(
+            text, calls, usage, finish, reasoning, refusal, {"origin": self.origin, **native} if native else None
+        )
 
 
 def usage_of(
