@@ -32,7 +32,7 @@ def worker(
     targets, functions = load_app(target, model=model)
     fleet = Fleet(store, temporal, task_queue=task_queue)
 
-    from crewrt.distributed import run_worker
+    from crewrt.distributed import run_worker  # after Fleet, which explains a missing extra without a traceback
 
     def announce() -> None:
         console.write(f"Working on {', '.join(targets)} from the queue {task_queue}\n", sys.stdout)

@@ -218,6 +218,10 @@ class Board:
         query = "SELECT run_id, status, attempt, queue, session FROM crewrt.submissions WHERE run_id = ANY($1)"
         return {row["run_id"]: row for row in await self._fetch(query, run_ids)}
 
+    async def standing(self, run_id: str) -> Any:
+        """Empty if there is no such run."""
+        return (await self.standings([run_id])).get(run_id, {})
+
     async def newest(self, prefix: str, query: ListRuns) -> list[Any]:
         return await self._fetch(_LIST, prefix, prefix + chr(0x10FFFF), query.before, query.status, query.limit)
 

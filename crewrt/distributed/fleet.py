@@ -147,23 +147,20 @@ class Fleet:
         given = {request_id: as_json(answer) for request_id, answer in answers.items()}
         if not await self.board.reopen(seen.run_id, seen.last_id, given):
             raise RunConflictError(f"Run {seen.run_id!r} is not paused or failed, or someone else has resumed it.")
-        await self._wake_if(seen.run_id, "running")
+        if (row := await self.board.standing(seen.run_id)).get("status") == "running":
+            await self._wake_or_leave(seen.run_id, row["queue"])
 
     async def cancel(self, run_id: str) -> None:
         await self.board.cancel(run_id)
-        await self._wake_if(run_id, "cancelled")
+        if (row := await self.board.standing(run_id)).get("status") == "cancelled":
+            await self.close_journal(run_id)
+            await self.pass_turn(row)
+            await self._wake_or_leave(run_id, row["queue"])
 
     async def close_journal(self, run_id: str) -> None:
         """Whichever worker holds the run can start no tool after this."""
         with suppress(RunNotFoundError, RunConflictError):
             await self.checkpoint.cancel(run_id, takeover=True)
-
-    async def _wake_if(self, run_id: str, status: str) -> None:
-        if (row := (await self.board.standings([run_id])).get(run_id)) and row["status"] == status:
-            if status == "cancelled":
-                await self.close_journal(run_id)
-                await self.pass_turn(row)
-            await self._wake_or_leave(run_id, row["queue"])
 
     async def pass_turn(self, ended: Any) -> None:
         """Wake the turn that has waited for the run of this row."""

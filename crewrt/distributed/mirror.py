@@ -42,18 +42,18 @@ class Mirror(Feed):
         return self
 
     def apply(self, row: Any) -> None:
-        if row is not None and self.created_at not in (0, row["created_at"]):
-            row = None  # it was deleted, and another run has its id
-        if row is not None and row["last_id"] < self.last_id:  # a later read has overtaken this one
+        if row is None or self.created_at not in (0, row["created_at"]):  # deleted; another run may have its id
+            self.exists = self.is_open = False
+        elif row["last_id"] < self.last_id:  # a later read has overtaken this one
             return
-        if row is not None:
+        else:
             if not self.exists:
                 self.order, self.created_at = order_in(row), row["created_at"]
             for last_id, packed in row["batches"]:
                 if int(last_id) > self.last_id:
                     self._add_all(packed)
             self.last_id, (self.ending, self.usage) = row["last_id"], unpack_ending(row)
-        self.exists, self.is_open = row is not None, row is not None and row["status"] == "running"
+            self.exists, self.is_open = True, row["status"] == "running"
         if not self.is_open:
             self.let_go()
             self.close()

@@ -13,6 +13,7 @@ from crewrt.usage import UsageMetrics
 
 PACE_SECONDS = 0.02
 """The least time between two writes, which bounds the rows that a fast model makes."""
+DISPLACED = "The run was cancelled, or taken over by another worker."
 
 
 class Outbox(Feed):
@@ -69,7 +70,7 @@ class Courier:
             box.written_id, box.entries = box.last_id, []
         errors: list[Exception | None]
         try:
-            refusal = RunConflictError("The run was cancelled, or taken over by another worker.")
+            refusal = RunConflictError(DISPLACED)
             errors = [None if is_done else refusal for is_done in await self._board.report(reports)]
         except Exception as failure:
             errors = [failure] * len(boxes)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from crewrt.distributed.mirror import Mirror
 from crewrt.errors import (
     AnswerError,
     CrewrtError,
@@ -48,11 +49,11 @@ class RemoteRun:
 
     async def status(self) -> Status:
         """A run that waits for a worker is `running` too."""
-        return (await self.fleet.mirror(self.run_id, with_events=False).load()).ending.status
+        return (await self._load()).ending.status
 
     async def result(self) -> RunResult:
         """Wait for its end. Raises `HumanFeedbackPending`, `RunFailedError` or `RunCancelledError`."""
-        mirror = await self.fleet.mirror(self.run_id, with_events=False).load()
+        mirror = await self._load()
         try:
             while mirror.is_open:
                 await mirror.change()
@@ -70,7 +71,7 @@ class RemoteRun:
 
     async def events(self, after: int = 0) -> AsyncIterator[dict[str, Any]]:
         """Its events as a server sends them, each with an `id`, until it ends or pauses."""
-        mirror = await self.fleet.mirror(self.run_id, with_events=True).load()
+        mirror = await self._load(with_events=True)
         try:
             while (entries := mirror.after(after)) or mirror.is_open:
                 if not entries:
@@ -83,7 +84,7 @@ class RemoteRun:
 
     async def answer(self, answers: Mapping[str, Any]) -> None:
         """Answer some or all of its requests, as `resume` takes them. It goes on once a worker is there."""
-        seen = await self.fleet.mirror(self.run_id, with_events=False).load()
+        seen = await self._load()
         waiting = {request.id: request for request in seen.ending.requests}
         if answers and seen.ending.status != "paused":
             raise RunConflictError(f"Run {self.run_id!r} is {seen.ending.status}, so it takes no answers.")
@@ -99,7 +100,7 @@ class RemoteRun:
 
     async def cancel(self) -> None:
         """Once this returns, it starts no further tool. One that has ended stays as it is."""
-        await self.status()
+        await self._load()  # refuses an unknown id
         await self.fleet.cancel(self.run_id)
 
     async def delete(self) -> None:
@@ -108,3 +109,6 @@ class RemoteRun:
         with suppress(RunNotFoundError):  # it never began
             await self.fleet.checkpoint.delete(self.run_id)
         await self.fleet.board.erase(self.run_id)
+
+    async def _load(self, *, with_events: bool = False) -> Mirror:
+        return await self.fleet.mirror(self.run_id, with_events=with_events).load()

@@ -16,7 +16,7 @@ except ImportError as error:
     raise ImportError(needs_extra("A worker", "temporal", error)) from error
 
 from crewrt.distributed.board import STOPS, order_in
-from crewrt.distributed.outbox import Courier, Outbox
+from crewrt.distributed.outbox import DISPLACED, Courier, Outbox
 from crewrt.distributed.watch import Watch
 from crewrt.distributed.workflow import ADVANCE, RunWorkflow
 from crewrt.errors import (
@@ -126,7 +126,7 @@ class Advancer:
                 return ended_as
             except RunConflictError as error:
                 refusal = error
-        status: str = (await self._board.standings([run_id])).get(run_id, {"status": "cancelled"})["status"]
+        status: str = (await self._board.standing(run_id)).get("status", "cancelled")
         if status == "running":
             if (turn := await self._board.next_turn(run_id)) and turn["run_id"] != run_id:
                 return "queued"  # the turn before it wakes it, so it holds no worker's slot meanwhile
@@ -174,7 +174,7 @@ class Advancer:
         answers = {asked.id: as_answer(asked, given[asked.id]) for asked in state.requests if asked.id in given}
 
         async def is_still_ours() -> bool:
-            return bool((await self._board.standings([run_id])).get(run_id, {}).get("attempt") == row["attempt"])
+            return bool((await self._board.standing(run_id)).get("attempt") == row["attempt"])
 
         # Temporal has given up on the last holder. If that one is only frozen, this fences it off.
         return target.resumer(run_id, answers, is_still_ours, catalog.live_options(order, context))
@@ -204,13 +204,13 @@ class Advancer:
         if isinstance(error, StoreUnavailableError) or (isinstance(error, RunConflictError) and has_lost_claim):
             raise error
         if job.status_if_cancelled == "interrupted":
-            raise RunConflictError("The run was cancelled, or taken over by another worker.")
+            raise RunConflictError(DISPLACED)
         return Ending.of(job.task, job.run_id)
 
     async def _stop_displaced(self, attempts: list[tuple[Run, int]]) -> None:
         standings = await self._board.standings([job.run_id for job, _ in attempts])
         for job, attempt in attempts:
-            if standings.get(job.run_id, {"attempt": None})["attempt"] != attempt:
+            if standings.get(job.run_id, {}).get("attempt") != attempt:
                 job.stop("interrupted")
 
 
