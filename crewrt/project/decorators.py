@@ -1,63 +1,58 @@
 """The decorators that say what each method of a project is."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
-
 from crewrt.project.assembly import finish_agent, finish_crew, finish_task
-from crewrt.project.members import Kind, built_once, mark, needs_arguments, output_classes
-
-F = TypeVar("F", bound=Callable[..., Any])
+from crewrt.project.members import F, Kind, built_once, mark, needs_arguments, output_classes
 
 
 def agent(method: F) -> F:
     """It returns an Agent, which a task's `agent:` names by the method's name."""
-    return cast(F, built_once(method, "agent", finish_agent))
+    return built_once(method, "agent", finish_agent)
 
 
 def task(method: F) -> F:
     """It returns a Task, which `context:` names by the method's name."""
-    return cast(F, built_once(method, "task", finish_task))
+    return built_once(method, "task", finish_task)
 
 
 def crew(method: F) -> F:
     """It returns the Crew, which gets the project's kickoff hooks, and its agents and tasks if it has none."""
-    return cast(F, built_once(method, "crew", finish_crew))
+    return built_once(method, "crew", finish_crew)
 
 
 def before_kickoff(method: F) -> F:
     """It takes the inputs and returns those to use."""
-    return cast(F, mark(method, "before_kickoff"))
+    return mark(method, "before_kickoff")
 
 
 def after_kickoff(method: F) -> F:
     """It takes the output and returns what kickoff should."""
-    return cast(F, mark(method, "after_kickoff"))
+    return mark(method, "after_kickoff")
 
 
 def llm(method: F) -> F:
     """It returns a model, for `llm:` and `function_calling_llm:`."""
-    return cast(F, built_once(method, "llm"))
+    return built_once(method, "llm")
 
 
 def cache_handler(method: F) -> F:
     """It returns a tool cache, for `cache_handler:`."""
-    return cast(F, built_once(method, "cache_handler"))
+    return built_once(method, "cache_handler")
 
 
 def tool(method: F) -> F:
     """For `tools:`. It returns a tool or a list of them; or, if it needs arguments, it is the tool."""
-    return cast(F, _factory_or_itself(method, "tool"))
+    return _factory_or_itself(method, "tool")
 
 
 def callback(method: F) -> F:
     """For callbacks and guardrails. It returns the function to call; or, if it needs arguments, it is that function."""
-    return cast(F, _factory_or_itself(method, "callback"))
+    return _factory_or_itself(method, "callback")
 
 
 def output_pydantic(model: F) -> F:
     """On a nested pydantic class, or a method that returns one, for `output_pydantic:` and `output_json:`."""
     if not isinstance(model, type):
-        return cast(F, built_once(model, "output"))
+        return built_once(model, "output")
     output_classes.add(model)
     return model
 
@@ -65,5 +60,5 @@ def output_pydantic(model: F) -> F:
 output_json = output_pydantic
 
 
-def _factory_or_itself(method: Any, kind: Kind) -> Any:
+def _factory_or_itself(method: F, kind: Kind) -> F:
     return method if needs_arguments(mark(method, kind)) else built_once(method, kind)

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
-from inspect import Parameter, iscoroutinefunction, isfunction, signature
-from typing import Any, Literal
+from inspect import iscoroutinefunction, isfunction, signature
+from typing import Any, Literal, TypeVar, cast
 from weakref import WeakSet
 
 from crewrt.errors import ConfigurationError
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 Kind = Literal[
     "agent", "task", "crew", "llm", "tool", "callback", "cache_handler", "output", "before_kickoff", "after_kickoff"
@@ -53,10 +55,10 @@ def attributes_of(cls: type) -> dict[str, Any]:
 
 def needs_arguments(method: Callable[..., Any]) -> bool:
     parameters = list(signature(method).parameters.values())[1:]
-    return any(p.default is p.empty and p.kind not in (Parameter.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+    return any(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
 
 
-def mark(method: Any, kind: Kind) -> Any:
+def mark(method: F, kind: Kind) -> F:
     if not isfunction(method):
         other = " To make a tool of a function, import tool from crewrt.tools." if kind == "tool" else ""
         raise ConfigurationError(f"@{kind} from crewrt.project goes on a method, with no arguments after it.{other}")
@@ -64,7 +66,7 @@ def mark(method: Any, kind: Kind) -> Any:
     return method
 
 
-def built_once(method: Any, kind: Kind, finish: Callable[[Any, Any, str], Any] | None = None) -> Any:
+def built_once(method: F, kind: Kind, finish: Callable[[Any, Any, str], Any] | None = None) -> F:
     """`finish(project, made, name)` completes what the method returns."""
     name = mark(method, kind).__name__
     if iscoroutinefunction(method):
@@ -103,7 +105,7 @@ def built_once(method: Any, kind: Kind, finish: Callable[[Any, Any, str], Any] |
             building.reset(token)
 
     vars(build)["is_factory"] = True
-    return build
+    return cast(F, build)
 
 
 def _refuse_a_circle(this: Build, outer: tuple[Build, ...]) -> None:
