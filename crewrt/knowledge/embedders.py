@@ -53,7 +53,7 @@ def _from_provider(provider: str, config: dict[str, Any]) -> Embedder:
     if provider == "custom":
         if not callable(function := config.get("embedding_callable") or config.get("embedder")):
             raise ConfigurationError("A custom embedder needs config={'embedding_callable': function}.")
-        return Embedder(function() if isinstance(function, type) else function)
+        return _chosen(function)
     # Providers lie above this layer, so they are found by name, as those of models are.
     if provider in _LOCAL:
         require_extra("The local embedder", "minilm", "numpy", "onnxruntime", "tokenizers", "huggingface_hub")

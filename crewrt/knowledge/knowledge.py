@@ -94,8 +94,7 @@ class Knowledge:
     def query_sync(
         self, query: str | Sequence[str], results_limit: int = 5, score_threshold: float = 0.0
     ) -> list[Snippet]:
-        found: list[Snippet] = block_on(lambda: self.query(query, results_limit, score_threshold), "knowledge.query")
-        return found
+        return block_on(lambda: self.query(query, results_limit, score_threshold), "knowledge.query")
 
     def reset(self) -> Write[int]:
         """Drop the index. The next query builds it anew from the sources."""

@@ -17,6 +17,7 @@ _FILLER = """a about am an and any are as at be been but by can could did do doe
 how i if in into is it its me my of on or our s she should so t than that the their them then there these they this
 those to was we were what when where which who whom why will with would you your"""
 STOP_WORDS = frozenset(_FILLER.split())
+MOST_WORDS = 128
 
 
 def words(text: str) -> list[str]:
@@ -30,11 +31,11 @@ def words(text: str) -> list[str]:
     return found
 
 
-def question_words(text: str, most: int = 128) -> list[str]:
+def question_words(text: str) -> list[str]:
     distinct = list(dict.fromkeys(words(text)))
     telling = [word for word in distinct if word not in STOP_WORDS] or distinct
     # A long request tends to say what it wants at its start or its end.
-    return telling if len(telling) <= most else telling[: most // 2] + telling[-most // 2 :]
+    return telling if len(telling) <= MOST_WORDS else telling[: MOST_WORDS // 2] + telling[-MOST_WORDS // 2 :]
 
 
 def scoped(scope: int, word: str) -> str:

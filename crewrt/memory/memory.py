@@ -71,8 +71,7 @@ class MemoryScope:
         return [MemoryRecord(hit.key, hit.text, **hit.data, score=hit.score) for hit in hits]
 
     def recall_sync(self, query: str, limit: int = 5, *, categories: Sequence[str] = ()) -> list[MemoryRecord]:
-        found: list[MemoryRecord] = block_on(lambda: self.recall(query, limit, categories=categories), "memory.recall")
-        return found
+        return block_on(lambda: self.recall(query, limit, categories=categories), "memory.recall")
 
     def forget(self, *memories: MemoryRecord | str) -> Write[int]:
         """Each is a record, its id or its exact content. The result is how many there were."""
