@@ -55,8 +55,7 @@ class State:
     def changing(self, paths: Iterable[str]) -> list[Branch]:
         """The branches that change any of the paths, requests first."""
         wanted = set(paths)
-        found = [branch for branch in self.branches if not branch.changes.keys().isdisjoint(wanted)]
-        return sorted(found, key=lambda branch: branch.request is None)
+        return [branch for branch in self.holding(wanted) if not branch.changes.keys().isdisjoint(wanted)]
 
     def holding(self, paths: Iterable[str]) -> list[Branch]:
         """Also those where such a change was undone under review."""

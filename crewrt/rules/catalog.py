@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from crewrt.knowledge.index import Index
@@ -34,9 +35,8 @@ class Catalog:
         is_writable = os.access(repository.git_dir, os.W_OK)
         path = repository.own_dir / _FILE
         # The index is private to its maker, so in a shared repository the others keep theirs in memory.
-        is_usable = is_writable and (os.access(path, os.W_OK) or not path.exists())
-        self._index = Index(path if is_usable else None, embedder)
-        self._is_stored = is_usable
+        self._is_stored = is_writable and (os.access(path, os.W_OK) or not path.exists())
+        self._index = Index(path if self._is_stored else None, embedder)
         self._syncing, self._using_other = SharedLock(), SharedLock()
 
     async def published(self, main: str | None) -> Listing:
@@ -50,12 +50,9 @@ class Catalog:
         return _from_index(hits, RuleStatus.PUBLISHED, self.repository.main, True)[0]
 
     async def search_other(self, branch: str, tip: str, query: str, tags: Sequence[str], limit: int) -> list[Rule]:
-        async with self._using_other:
-            if self._is_stored:
-                async with locked(self.repository.own_dir / "searching"):
-                    hits = await self._search(_OTHER, tip, query, tags, limit)
-            else:
-                hits = await self._search(_OTHER, tip, query, tags, limit)
+        among_processes = locked(self.repository.own_dir / "searching") if self._is_stored else nullcontext()
+        async with self._using_other, among_processes:
+            hits = await self._search(_OTHER, tip, query, tags, limit)
         return _from_index(hits, RuleStatus.EDITING, branch, True)[0]
 
     async def _search(self, scope: str, commit: str | None, query: str, tags: Sequence[str], limit: int) -> list[Hit]:

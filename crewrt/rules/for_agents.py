@@ -24,8 +24,7 @@ class RulesKnowledgeSource(BaseKnowledgeSource):
     _listed: tuple[str | None, list[Document]] = PrivateAttr(default=(None, []))
 
     def documents(self) -> list[Document]:
-        found: list[Document] = block_on(self._documents, "workflow.get_rules_by_status")
-        return found
+        return block_on(self._documents, "workflow.get_rules_by_status")
 
     async def _documents(self) -> list[Document]:
         commit = await self.workflow.published_commit()

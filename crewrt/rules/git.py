@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 from collections.abc import Coroutine, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from subprocess import PIPE
@@ -83,10 +84,8 @@ async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
     except asyncio.CancelledError:
         with CancelScope(shield=True):
             while not task.done():
-                try:
+                with suppress(asyncio.CancelledError):
                     await asyncio.wait([task])
-                except asyncio.CancelledError:
-                    continue
         raise
 
 

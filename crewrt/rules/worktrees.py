@@ -18,6 +18,7 @@ from crewrt.threads import in_thread
 
 PATIENCE = 1.0
 _OUR_LOCK = b"crewrt is updating this work tree. If it was killed, run `crewrt rules list` to finish the update.\n"
+_SCRATCH = "crewrt-checkout"
 _ABSENT, _NOT_A_FILE = "absent", "not a file"
 
 
@@ -45,7 +46,7 @@ def check_not_rebasing(repository: Repository, branch: str) -> None:
 def release_indexes(repository: Repository) -> None:
     for git_dir in _git_dirs(repository):
         if _is_ours(git_dir / "index.lock"):
-            shutil.rmtree(git_dir / "crewrt-checkout", ignore_errors=True)
+            shutil.rmtree(git_dir / _SCRATCH, ignore_errors=True)
             (git_dir / "index.lock").unlink()
 
 
@@ -69,7 +70,7 @@ class WorkTree:
     @classmethod
     async def claim(cls, git: Git) -> "WorkTree":
         git_dir = Path((await git.text("rev-parse", "--absolute-git-dir")).removesuffix("\n"))
-        tree = cls(replace(git, variables={"GIT_INDEX_FILE": str(git_dir / "crewrt-checkout/index")}), git_dir)
+        tree = cls(replace(git, variables={"GIT_INDEX_FILE": str(git_dir / _SCRATCH / "index")}), git_dir)
         deadline = time.monotonic() + PATIENCE
         while not await in_thread(tree._lock_and_copy):
             if time.monotonic() > deadline:
@@ -82,7 +83,7 @@ class WorkTree:
 
     @property
     def _scratch(self) -> Path:
-        return self.git_dir / "crewrt-checkout"
+        return self.git_dir / _SCRATCH
 
     def _lock_and_copy(self) -> bool:
         shutil.rmtree(self._scratch, ignore_errors=True)
