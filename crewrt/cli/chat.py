@@ -24,7 +24,8 @@ def chat(target: str, model: str | None, session_id: str | None, store: str | No
     """Talk to an agent or crew, a line a turn. Type /clear, /usage or /exit; Ctrl-C stops a reply."""
     import asyncio
 
-    from crewrt.cli.targets import load_target, placeholders_in
+    from crewrt.cli.contents import placeholders_in
+    from crewrt.cli.targets import load_target
 
     partner = load_target(target, model=model)
     if "session" not in partner.accepted_options:

@@ -11,9 +11,10 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from crewrt import console, state
+from crewrt.cli.contents import agents_in, placeholders_in
 from crewrt.cli.printing import command_line, describe_request, print_answer
 from crewrt.cli.process import FAILED, INTERRUPTED, PAUSED, run_until_stopped
-from crewrt.cli.targets import agents_in, load_target, placeholders_in
+from crewrt.cli.targets import load_target
 from crewrt.cli.view import View
 from crewrt.definition import did_you_mean
 from crewrt.errors import CheckpointError, ConfigurationError, CrewrtError, HumanFeedbackPending, MissingInputError

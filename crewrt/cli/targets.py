@@ -2,22 +2,22 @@
 
 import inspect
 import os
-from collections.abc import Container, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Container, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from crewrt.cli.contents import use_model
 from crewrt.cli.importing import import_target
 from crewrt.definition import did_you_mean
-from crewrt.errors import ConfigurationError, MissingInputError
+from crewrt.errors import ConfigurationError
 from crewrt.runnable import Runnable
 
 
 def load_target(target: str, *, model: str | None = None) -> Runnable[Any]:
     """Load a file, module or folder, with an optional `:name` after it. `model` replaces each agent's own."""
     found = _as_runnable(*_load(target, model))
-    _use_model([found], model)
+    use_model([found], model)
     return found
 
 
@@ -38,7 +38,7 @@ def load_app(target: str, *, model: str | None, for_callers: bool = False) -> tu
     for name, value in found.items():
         if not (isinstance(value, type) and issubclass(value, Runnable)):  # a flow's class makes one for each run
             found[name] = _as_runnable(value, f"{label}:{name}")
-    _use_model(found.values(), model)
+    use_model(found.values(), model)
     return found, {name: getattr(module, name) for name in ("authenticate", "context_for") if hasattr(module, name)}
 
 
@@ -54,34 +54,12 @@ def load_flow(target: str) -> Any:
     return found
 
 
-def agents_in(target: Runnable[Any]) -> list[Any]:
-    """Every agent that is known before the target runs."""
-    from crewrt.agents.handoffs import team_of
-
-    if target.run_kind == "flow":  # its `tasks` and `agents` may be anything, such as methods
-        return []
-    of_tasks = [task.agent for task in getattr(target, "tasks", ())]
-    agents = [target, *getattr(target, "agents", ()), *of_tasks, getattr(target, "manager_agent", None)]
-    entries: list[Any] = [agent for agent in dict.fromkeys(agents) if agent is not None and agent.run_kind == "agent"]
-    return list(dict.fromkeys(agent for entry in entries for agent in team_of(entry)))
-
-
-def placeholders_in(target: Any) -> set[str]:
-    """The inputs that a crew's prompts name."""
-    try:
-        if target.run_kind == "crew":
-            target.check_inputs({})
-    except MissingInputError as error:
-        return set(error.names)
-    return set()
-
-
 def _import(target: str, model: str | None) -> tuple[Any, str, str]:
     if model:
         os.environ["MODEL"] = model  # reaches the agents that a flow makes as it goes
     module, label, name = import_target(target)
     if isinstance(module, ModuleType):
-        _use_model(vars(module).values(), model)  # and those that a flow or a tool finds there
+        use_model(vars(module).values(), model)  # and those that a flow or a tool finds there
     return module, label, name
 
 
@@ -92,17 +70,6 @@ def _load(target: str, model: str | None) -> tuple[Any, str]:
         return module, label
     name = name or _only_candidate(module, label)
     return _attribute(module, name, label), f"{label}:{name}"
-
-
-def _use_model(found: Iterable[Any], model: str | None) -> None:
-    for target in [each for each in found if isinstance(each, Runnable)] if model else ():
-        for agent in (agents := agents_in(target)):
-            agent.llm = model
-            agent.escalation = [replace(step, llm=step.llm and model) for step in agent.escalation]
-        for holder in (target, *agents):
-            for field in ("manager_llm", "planning_llm", "function_calling_llm"):
-                if getattr(holder, field, None) is not None:
-                    setattr(holder, field, model)
 
 
 def _ranked(module: ModuleType, label: str, names: Container[str]) -> list[tuple[tuple[int, bool, bool], str, Any]]:
