@@ -461,6 +461,20 @@ CASES = {
     "A text [document]": [
         Case("print(next(documents.FileLoader('a').chunks()).location)", "line 1", files=huge_file("a")),
     ],
+    "Text piped to": [
+        Case(
+            """
+            from crewrt.cli.digest import digest
+            with open("a", encoding="utf-8") as sys.stdin:
+                digest(["-"])
+            """,
+            "limit of 100 MB",
+            files=huge_file("a"),
+        )
+    ],
+    "The file of a [`ReplayLLM`]": [
+        Case("from crewrt.testing import ReplayLLM\nReplayLLM('a')", "limit of 100 MB", files=huge_file("a"))
+    ],
     "A chunk of lines": [
         Case(
             "print(max(len(chunk.text) for chunk in documents.FileLoader('a', 'lines').chunks()), 'at most')",

@@ -17,6 +17,8 @@ from crewrt.errors import CheckpointError, ConfigurationError, CrewrtError
 if TYPE_CHECKING:
     from crewrt.runtime.stream import RunStream
 
+LARGEST_PIPED = 100 * 2**20
+
 _COUNT = click.IntRange(min=1)
 
 
@@ -87,10 +89,15 @@ def _loader(options: dict[str, Any]) -> Any:
     if file != "-" and os.path.isfile(file):
         return FileLoader(file, **cut, skip_picture_pages=options["skip_picture_pages"])
     with click.open_file(file, "rb") as pipe:  # it can be read only once
-        try:
-            return StringLoader(pipe.read().decode(), **cut, name="The piped input")
-        except UnicodeDecodeError:
-            raise DocumentError("The piped input is not UTF-8 text. Give a PDF by its file's name.") from None
+        data = pipe.read(LARGEST_PIPED + 1)
+    if len(data) > LARGEST_PIPED:
+        raise DocumentError(
+            f"The piped input is over the limit of {LARGEST_PIPED >> 20} MB. Save it to a file, which may be any size."
+        )
+    try:
+        return StringLoader(data.decode(), **cut, name="The piped input")
+    except UnicodeDecodeError:
+        raise DocumentError("The piped input is not UTF-8 text. Give a PDF by its file's name.") from None
 
 
 def _job(options: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from crewrt.errors import LLMError
+from crewrt.errors import ConfigurationError, LLMError
 from crewrt.llm.call import ModelCall
 from crewrt.llm.messages import Listener, Provider, Reply, Request
 from crewrt.llm.model import CustomLLM
@@ -16,6 +16,8 @@ from crewrt.runtime.scope import current_scope
 from crewrt.state.config import CheckpointConfig
 from crewrt.state.history import RuntimeState
 from crewrt.testing.scripted import stream_words
+
+LARGEST_FILE = 100 * 2**20
 
 
 class ReplayLLM(CustomLLM):
@@ -28,7 +30,7 @@ class ReplayLLM(CustomLLM):
     def __init__(self, state: "RuntimeState | str | os.PathLike[str]", **settings: Any) -> None:
         """`state` may be the path of a file that holds `RuntimeState.to_json()`."""
         if not isinstance(state, RuntimeState):
-            state = RuntimeState.from_json(Path(state).read_bytes())
+            state = _read_run(state)
         super().__init__(**{"model": "replay", **settings}, state=state)
 
     @classmethod
@@ -38,6 +40,16 @@ class ReplayLLM(CustomLLM):
     @cached_property
     def provider(self) -> Provider:
         return _Recording(self.state, self.strict)
+
+
+def _read_run(path: str | os.PathLike[str]) -> RuntimeState:
+    with Path(path).open("rb") as file:
+        data = file.read(LARGEST_FILE + 1)
+    if len(data) > LARGEST_FILE:
+        raise ConfigurationError(
+            f"{path} is over the limit of {LARGEST_FILE >> 20} MB. Replay the run from its store, with ReplayLLM.load."
+        )
+    return RuntimeState.from_json(data)
 
 
 class _Recording:
