@@ -13,7 +13,9 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from crewrt.knowledge import Entry, Index, Knowledge, StringKnowledgeSource
+from crewrt.knowledge import Knowledge, StringKnowledgeSource
+from crewrt.knowledge.index import Index
+from crewrt.knowledge.store import Entry
 from crewrt.knowledge.terms import STOP_WORDS
 
 SCOPE = f"benchmark-{uuid.uuid4()}"  # it touches nothing else in a database

@@ -1,5 +1,4 @@
 from .embedders import Embedder as Embedder
-from .index import Index as Index
 from .knowledge import Knowledge as Knowledge, KnowledgeConfig as KnowledgeConfig, Snippet as Snippet
 from .sources import (
     BaseKnowledgeSource as BaseKnowledgeSource,
@@ -9,4 +8,3 @@ from .sources import (
     StringKnowledgeSource as StringKnowledgeSource,
     TextFileKnowledgeSource as TextFileKnowledgeSource,
 )
-from .store import Entry as Entry, Hit as Hit

@@ -5,7 +5,7 @@ import asyncio
 import asyncpg
 import pytest
 
-from crewrt.knowledge import Index
+from crewrt.knowledge.index import Index
 
 
 async def sql(address, *statements):

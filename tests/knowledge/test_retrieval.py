@@ -9,7 +9,8 @@ import pytest
 
 from crewrt import CrewrtError, Memory
 from crewrt.errors import ConfigurationError
-from crewrt.knowledge import Entry, Index
+from crewrt.knowledge.index import Index
+from crewrt.knowledge.store import Entry
 from tests.builders import ROOT, python
 
 TEXTS = [

@@ -9,7 +9,9 @@ import pytest
 
 from crewrt import CrewrtError, Knowledge, Memory
 from crewrt.errors import ConfigurationError
-from crewrt.knowledge import Entry, Index, TextFileKnowledgeSource
+from crewrt.knowledge import TextFileKnowledgeSource
+from crewrt.knowledge.index import Index
+from crewrt.knowledge.store import Entry
 from crewrt.testing import ScriptedLLM
 from tests.builders import agent, python
 from tests.knowledge.places import sql

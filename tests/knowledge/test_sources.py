@@ -4,7 +4,7 @@ import pytest
 
 from crewrt.documents import DocumentError
 from crewrt.errors import ConfigurationError
-from crewrt.knowledge import Index
+from crewrt.knowledge.index import Index
 from crewrt.knowledge.sources import (
     CSVKnowledgeSource,
     JSONKnowledgeSource,
