@@ -10,14 +10,10 @@ from crewrt.runnable import Runnable
 
 def agents_in(target: Runnable[Any]) -> list[Any]:
     """Every agent that is known before the target runs."""
-    from crewrt.agents.handoffs import team_of
+    from crewrt.agents.fields import Worker
 
-    if target.run_kind == "flow":  # its `tasks` and `agents` may be anything, such as methods
-        return []
-    of_tasks = [task.agent for task in getattr(target, "tasks", ())]
-    agents = [target, *getattr(target, "agents", ()), *of_tasks, getattr(target, "manager_agent", None)]
-    entries: list[Any] = [agent for agent in dict.fromkeys(agents) if agent is not None and agent.run_kind == "agent"]
-    return list(dict.fromkeys(agent for entry in entries for agent in team_of(entry)))
+    members = target._members() if isinstance(target, Worker) else []
+    return [target, *members] if target.run_kind == "agent" else members
 
 
 def placeholders_in(target: Any) -> set[str]:

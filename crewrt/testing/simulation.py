@@ -112,15 +112,15 @@ class Simulation:
         first: Any = {"messages": line, "inputs": inputs}
         if not isinstance(target, Agent):
             first = {"inputs": {**(inputs or {}), "message": line}}
-        approve = self._scenario.approve
         return target.stream(  # type: ignore[no-any-return]
             **first,
             session=self._session,
             context=self._context,
             memory_scope=self._memory_scope,
             checkpoint=False,  # in the real store, a made-up request would wait for a real approval
-            confirmation_handler=None if approve is None else lambda *_: approve,
-            human_input_provider=leave_pending,  # a test must reach neither the terminal nor real people
+            # A test must reach neither the terminal nor real people. An answer of None leaves the request pending.
+            confirmation_handler=lambda *_: self._scenario.approve,
+            human_input_provider=leave_pending,
         )
 
     def _note(self, event: events.BaseEvent) -> None:

@@ -9,7 +9,6 @@ from pydantic import Field, model_validator
 
 from crewrt.agents.agent import Agent
 from crewrt.agents.fields import ModelChoice
-from crewrt.agents.handoffs import team_of
 from crewrt.agents.signatures import legal_name
 from crewrt.agents.tools import is_toolset, tools_by_name
 from crewrt.batch import run_batch
@@ -71,7 +70,7 @@ class AgentSimulator(Definition):
             return await Simulation(self, scenario, scope, on_message).play(most)
         finally:
             if not scenario.memory_scope:
-                await self._forget(scope)
+                await self.agent.reset_memories("memory", scope=scope)
 
     def run_sync(self, scenario: SimulationScenario, **options: Any) -> SimulationResult:
         return block_on(lambda: self.run(scenario, **options), "run")
@@ -122,14 +121,7 @@ class AgentSimulator(Definition):
                     raise ConfigurationError(f"Scenario {scenario.title!r}: the agent has no tool {name!r}.{hint}")
 
     def _agents(self) -> list[Agent]:
-        of_tasks = [task.agent for task in getattr(self.agent, "tasks", ())]
-        entries = dict.fromkeys([self.agent, *getattr(self.agent, "agents", ()), *of_tasks])
-        return [agent for entry in entries if isinstance(entry, Agent) for agent in team_of(entry)]
-
-    async def _forget(self, scope: str) -> None:
-        for holder in dict.fromkeys([self.agent, *self._agents()]):
-            if holder.memory:
-                await holder.reset_memories("memory", scope=scope)
+        return [each for each in (self.agent, *self.agent._members()) if isinstance(each, Agent)]
 
     def _tool_names(self) -> list[str] | None:
         """None if some are known only in a run."""

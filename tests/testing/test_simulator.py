@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from crewrt import LLM, Agent, LLMError, Memory, ToolContext, tool
+from crewrt import LLM, Agent, Crew, LLMError, Memory, Task, ToolContext, tool
 from crewrt.errors import ConfigurationError
 from crewrt.testing import AgentSimulator, Reply, ScriptedLLM, SimulationScenario, ToolCall, load_scenarios
 from tests.builders import crew, python
@@ -140,6 +140,25 @@ async def test_the_scenario_answers_approvals(approve, outcome):
     assert result.outcome == outcome
 
 
+@pytest.mark.parametrize("in_crew", [False, True])
+@pytest.mark.parametrize("script", [[ToolCall("refund", {"order": "A1"})], [ToolCall("consult")]])
+async def test_the_real_handlers_are_never_asked(script, in_crew):
+    async def consult(context: ToolContext) -> str:
+        return await context.ask("May I?")
+
+    asked = []
+    people = dict.fromkeys(["confirmation_handler", "human_input_provider"], lambda *about: asked.append(about) or True)
+    tools = [tool(requires_approval=True)(refund), consult]
+    target = Agent(name="Desk", llm=ScriptedLLM([*script, "Done"]), tools=tools, **people)
+    if in_crew:
+        target = Crew(tasks=[Task(description="{message}", agent=target)], **people)
+
+    result = await AgentSimulator(target).run(SimulationScenario(opening_query="Hi", says="Done"))
+
+    assert (result.outcome, asked) == ("error", [])
+    assert "waits for a person" in result.error
+
+
 async def test_a_forbidden_call_that_waits_for_approval_fails():
     agent = desk(TO_BILLING, GOOD[2], tools=[tool(requires_approval=True)(refund)])
     result = await AgentSimulator(agent).run(SimulationScenario(opening_query="Hi", tools_not_called="refund"))
@@ -271,6 +290,23 @@ async def test_a_simulation_leaves_nothing_in_the_agents_memory_or_store(checkpo
     assert await simulator.run_all([fresh], repeat=3, max_concurrency=1)
     assert await simulator.run(SimulationScenario(opening_query="About bees", says="I recall", memory_scope="ann"))
     assert (await memory.recall("bees"), await checkpoint.list_runs()) == ([], [])
+
+
+async def test_a_simulation_is_erased_from_the_memory_of_a_manager(tmp_path):
+    def stored():
+        return b"".join(file.read_bytes() for file in tmp_path.glob("memory.db*"))
+
+    async def look(message):
+        seen.append(b"zxjkvw" in await asyncio.to_thread(stored))
+
+    seen = []
+    boss = Agent(name="Boss", llm=ScriptedLLM(["Done"]), memory=Memory(tmp_path / "memory.db"))
+    team = Crew(agents=[desk()], tasks=[Task(description="{message}")], process="hierarchical", manager_agent=boss)
+
+    assert await AgentSimulator(team).run(SimulationScenario(opening_query="qzxjkvwq", says="Done"), on_message=look)
+    await look(None)
+
+    assert seen == [False, True, False]
 
 
 async def test_a_project_that_cannot_be_loaded_is_no_failed_scenario(tmp_path):
