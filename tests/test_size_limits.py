@@ -448,6 +448,14 @@ CASES = {
     "An [input file]": [
         Case("await agent(always('ok')).kickoff('Go', input_files={'a': 'a'})", "limit of 20 MB", files=huge_file("a"))
     ],
+    "A prompt file": [
+        Case(
+            f"from crewrt import load_prompt_from\nload_prompt_from({given})",
+            "limit of 5,000,000",
+            files=huge_file("a"),
+        )
+        for given in ("'a'", "['a']")
+    ],
     "A YAML file": [
         yaml_case(aliases("[{}]"), "limit of 500,000 values"),
         yaml_case(aliases("{{<<: [{}]}}"), "limit of 500,000 values"),

@@ -21,6 +21,8 @@ USE_FEEDBACK = "A person reviewed your answer and said:\n{feedback}\n\nGive the 
 USE_MARKDOWN = "Format the answer in Markdown, with headings, lists and code blocks where they help."
 CONTEXT_DIVIDER = "\n\n----------\n\n"
 
+LONGEST_PROMPT_FILE = 5_000_000
+
 
 def persona(agent: "Agent", inputs: Mapping[str, Any] | None) -> list[str]:
     parts = []
@@ -38,9 +40,15 @@ def load_prompt_from(paths: "str | os.PathLike[str] | Iterable[str | os.PathLike
     if not isinstance(paths, str | os.PathLike):
         return "\n\n".join(f"{Path(path).name}\n----\n{load_prompt_from(path)}" for path in paths)
     try:
-        return Path(paths).read_text("utf-8-sig").strip()
+        with open(paths, encoding="utf-8-sig") as file:
+            text = file.read(LONGEST_PROMPT_FILE + 1)
     except (OSError, UnicodeDecodeError) as error:
         raise ConfigurationError(f"The prompt file {paths} can't be read ({error}). It must exist, as UTF-8.") from None
+    if len(text) > LONGEST_PROMPT_FILE:
+        raise ConfigurationError(
+            f"The prompt file {paths} is over the limit of {LONGEST_PROMPT_FILE:,} characters. Give it as knowledge."
+        )
+    return text.strip()
 
 
 def task_prompt(description: str, expected_output: str, notes: Sequence[str], context: str) -> str:
