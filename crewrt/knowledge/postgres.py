@@ -118,7 +118,9 @@ class _Attempts(Generic[T]):
         return self._result
 
     def _list(self, entries: Iterable[Entry]) -> list[Entry]:
-        """An iterator can be read only once."""
+        """An iterator can be read only once. A list may be made anew by each attempt, and get an earlier one's id."""
+        if isinstance(entries, list):
+            return entries
         if id(entries) not in self._listed:
             try:
                 self._listed[id(entries)] = list(entries)

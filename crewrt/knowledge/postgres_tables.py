@@ -96,6 +96,12 @@ class PostgresTables:
         # The sum keeps a planner with stale statistics from reading the whole scope.
         return _by_entry(self.link.fetch(f"{_ROWS} WHERE entry.id = ANY($2) AND entry.scope + 0 = $1", scope, entries))
 
+    def data_for_update(self, scope: str, key: str) -> list[str]:
+        number = self.link.value(_HOLD_SCOPE, scope.encode())
+        document = "SELECT id FROM crewrt.search_documents WHERE scope = $1 AND sha256(key) = sha256($2)"
+        query = f"SELECT data FROM crewrt.search_entries WHERE document = ({document}) ORDER BY id"
+        return [data for (data,) in self.link.fetch(query, number, key.encode())]
+
     def put(self, scope: str, key: str, digest: str, entries: Iterable[Entry]) -> None:
         number = self.link.value(_HOLD_SCOPE, scope.encode())
         query = "SELECT digest FROM crewrt.search_documents WHERE scope = $1 AND sha256(key) = sha256($2)"

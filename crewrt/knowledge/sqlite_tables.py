@@ -32,6 +32,10 @@ class SqliteTables:
         query = "SELECT key, text, data FROM entries WHERE id = ? AND scope = ?"
         return {entry: self.db.execute(query, (entry, scope)).fetchone() for entry in entries}
 
+    def data_for_update(self, scope: str, key: str) -> list[str]:
+        query = "SELECT data FROM entries WHERE scope = ? AND key = ? ORDER BY id"
+        return [data for (data,) in self.db.execute(query, (self.scope_id(scope), key))]
+
     def put(self, scope: str, key: str, digest: str, entries: Iterable[Entry]) -> None:
         db = self.db
         number = self.scope_id(scope) or db.execute("INSERT INTO scopes (name) VALUES (?)", (scope,)).lastrowid

@@ -63,6 +63,9 @@ class Tables(Protocol):
 
     def rows(self, scope: int, entries: Sequence[int]) -> dict[int, Row]: ...
 
+    def data_for_update(self, scope: str, key: str) -> list[str]:
+        """The JSON of a document's entries. No other writer can change or add it until this transaction ends."""
+
     def put(self, scope: str, key: str, digest: str, entries: Iterable[Entry]) -> None:
         """Replace a document's entries, unless it has this digest already."""
 

@@ -32,6 +32,13 @@ def record_id(content: str) -> str:
     return hashlib.sha256(storable(content).encode()).hexdigest()[:32]
 
 
+def _joined(versions: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "categories": list(dict.fromkeys(tag for each in versions for tag in each["categories"])),
+        "metadata": {key: value for each in versions for key, value in each["metadata"].items()},
+    }
+
+
 class MemoryScope:
     """The memories of one user, tenant or topic. It sees no other scope's, not even those of scopes inside it.
 
@@ -50,6 +57,7 @@ class MemoryScope:
     def remember(
         self, content: str, *, categories: Sequence[str] = (), metadata: Mapping[str, Any] | None = None
     ) -> Write[MemoryRecord]:
+        """Content that is known already keeps its categories and metadata, and these are added to them."""
         if not isinstance(content, str) or not content.strip():
             raise ConfigurationError(f"A memory is some text, but remember got {content!r:.80}.")
         tags = [categories] if isinstance(categories, str) else [str(each) for each in categories]
@@ -59,8 +67,9 @@ class MemoryScope:
             raise ConfigurationError(f"The metadata of a memory must be a dict of JSON values: {error}") from None
 
         def save(db: Tables) -> MemoryRecord:
-            key, data = record_id(content), json.loads(details)
-            db.put(self._key, key, record_id(details), [Entry(content, data, tags)])
+            key = record_id(content)
+            data = _joined([json.loads(each) for each in (*db.data_for_update(self._key, key), details)])
+            db.put(self._key, key, record_id(json.dumps(data)), [Entry(content, data, data["categories"])])
             return MemoryRecord(key, storable(content), **data)
 
         return self._index.write(save)

@@ -45,6 +45,26 @@ async def test_remember_recall_and_forget(place):
         memory.forget()
 
 
+async def test_remembering_again_joins_categories_and_metadata(path):
+    memory = Memory(path)
+    await memory.scope("bob").remember("No nuts", categories=["other"], metadata={"other": 1})
+    await memory.remember("No nuts", categories=["health"], metadata={"by": "Ann", "year": 2025})
+    record = await memory.remember("No nuts", categories=["food", "health"], metadata={"year": 2026})
+
+    assert (record.categories, record.metadata) == (["health", "food"], {"by": "Ann", "year": 2026})
+    assert await memory.remember("No nuts") == record
+    assert await memory.recall("nuts", categories=["health", "food"]) == [record]
+    await memory.forget(record)
+    assert (await memory.remember("No nuts")).categories == []
+
+
+async def test_writers_of_one_memory_lose_none_of_each_others_categories(path):
+    await asyncio.gather(*(Memory(path).remember("No nuts", categories=[n]) for n in "abcdefgh"))
+
+    [record] = await Memory(path).recall("nuts")
+    assert sorted(record.categories) == list("abcdefgh")
+
+
 @pytest.mark.parametrize("others", [0, 300])
 @pytest.mark.parametrize("erase", [lambda ann, text: ann.forget(text), lambda ann, text: ann.reset()])
 def test_what_is_forgotten_leaves_the_files_while_they_are_open(tmp_path, erase, others):
