@@ -32,30 +32,56 @@ class Ask(Step[Any]):
 
     async def execute(self) -> Any:
         model = self.work.job.model if self.is_answer else None
-        if model:
-            self.request.append(templates.STRUCTURE.format(schema=to_json(schema_of(model).parameters).decode()))
-        messages: list[Message] = [
-            {"role": "system", "content": templates.SYSTEM},
-            {"role": "user", "content": "\n\n".join(self.request)},
-        ]
+        return await (self._structured(model) if model else self._text())
+
+    async def _text(self) -> str:
+        """An empty reply may mean that nothing was found, or be a fault. The model is asked which."""
+        call, reply = await self._ask(self._messages(), None)
+        if reply.text.strip():
+            return reply.text
+        while True:
+            if reply.text:
+                self._withdraw(call)
+            call, reply = await self._ask(self._messages(templates.NOT_EMPTY), None)
+            if reply.text.strip(" \n.*`\"'").upper() == templates.NOTHING:
+                self._withdraw(call)
+                return ""
+            if reply.text.strip():
+                return reply.text
+            if not call.replayed:  # else it ended an earlier attempt
+                raise OutputValidationError(
+                    f"{call.label} gave an empty answer for {self._where} twice. Try again or use another model; a "
+                    "checkpointed run then resumes with its finished chunks.",
+                    raw=reply.text,
+                )
+
+    async def _structured(self, model: type[BaseModel]) -> Any:
+        messages = self._messages(templates.STRUCTURE.format(schema=to_json(schema_of(model).parameters).decode()))
         tries = self.work.mapper.max_output_retries + 1
         for _ in range(tries):
             call, reply = await self._ask(messages, model)
-            if model is None:
-                return reply.text
             try:
                 value = parse_answer(reply.text, model)
                 return value.root if isinstance(value, Shaped) else value
             except OutputValidationError as error:
                 problem = str(error)
-            if self.readers and not (call.withheld or call.replayed):
-                call.withdraw()
+            self._withdraw(call)
             messages += [reply.message(), {"role": "user", "content": prompts.FIX_STRUCTURE.format(problem=problem)}]
         raise OutputValidationError(
             f"The model gave no valid structure for {self._where} in {tries} tries: {problem}. Simplify it, or raise "
             f"max_output_retries. The last answer was: {reply.text[:300]!r}",
             raw=reply.text,
         )
+
+    def _messages(self, *notes: str) -> list[Message]:
+        return [
+            {"role": "system", "content": templates.SYSTEM},
+            {"role": "user", "content": "\n\n".join([*self.request, *notes])},
+        ]
+
+    def _withdraw(self, call: ModelCall) -> None:
+        if self.readers and not (call.withheld or call.replayed):
+            call.withdraw()
 
     async def _ask(self, messages: list[Message], model: type[BaseModel] | None) -> tuple[ModelCall, Reply]:
         """Only a whole reply is returned."""

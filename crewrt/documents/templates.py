@@ -41,6 +41,8 @@ SYSTEM = (
 )
 MERGE = "Merge these results into one, in order, and drop repeats. Each came from this request: {request}"
 STRUCTURE = "Answer only with JSON that fits this schema: {schema}"
+NOTHING = "NOTHING"
+NOT_EMPTY = f"Your answer must not be empty. If there is nothing to give, answer only with the word {NOTHING}."
 
 
 def template_for(given: str | Template) -> Template:

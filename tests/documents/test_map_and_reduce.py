@@ -254,6 +254,31 @@ async def test_half_a_digest_fails_the_run_and_a_resume_asks_for_it_again(server
     assert list(map(echo, server.requests)) == ["w0", "w1", "w1", "w1", "w2"]
 
 
+@pytest.mark.parametrize(("second", "digest"), [("w0", "w0"), ("NOTHING", ""), ("Nothing.\n", "")])
+async def test_an_empty_reply_is_asked_about(second, digest):
+    llm = ScriptedLLM([" \n", second])
+
+    async with MapLLM(lines(1), llm=llm).mapping("Repeat.").stream() as run:
+        assert await run.result() == [digest]
+
+    assert run.get_full_text() == digest
+    assert ["NOTHING" in request.messages[-1]["content"] for request in llm.requests] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("script", "where"), [(["a", "", "", "", "b", "ab"], "line 2"), (["a", "b", "", "", "", "ab"], "merge 1")]
+)
+async def test_replies_that_stay_empty_fail_the_run_and_a_resume_asks_again(checkpoint, script, where):
+    llm = ScriptedLLM(script)
+    mapper = MapLLM(lines(2), llm=llm, checkpoint=checkpoint, max_concurrency=1)
+    for how in ("run_id", "resume"):
+        with pytest.raises(OutputValidationError, match=f"empty answer for text, {where}"):
+            await mapper.reduce("Repeat.", **{how: "r"})
+
+    assert [(await mapper.reduce("Repeat.", resume="r")).raw for _ in range(2)] == ["ab", "ab"]
+    assert len(llm.requests) == len(script)
+
+
 class Seen(BaseModel):
     names: set[str]
 
