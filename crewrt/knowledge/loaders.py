@@ -77,6 +77,10 @@ class Loader(Definition):
             if not text.isspace():
                 yield Chunk(text, span("page" if self._is_paged else "line", first, last))
 
+    def _chunks_to_keep(self) -> Generator[Chunk, None, None]:
+        """`chunks()` for a reader that may never come back: no file is open between two of them."""
+        return self.chunks()
+
 
 class StringLoader(Loader):
     text: str = Field(repr=False)
@@ -103,6 +107,7 @@ class FileLoader(Loader):
     skip_picture_pages: bool = False
     """Read a PDF although some of its pages have a picture and no text."""
     is_pdf: bool
+    _keeps_open: bool = True
 
     def __init__(self, path: str | Path, by: Unit = "tokens", size: int | None = None, **options: Any) -> None:
         path = Path(path).expanduser().absolute()
@@ -118,13 +123,19 @@ class FileLoader(Loader):
             from crewrt.knowledge.pdf import pdf_pages
 
             password = self.password.get_secret_value() if self.password else None
-            for page, text in enumerate(pdf_pages(self.path, password, skip_pictures=self.skip_picture_pages), 1):
+            pages = pdf_pages(self.path, password, skip_pictures=self.skip_picture_pages, keep_open=self._keeps_open)
+            for page, text in enumerate(pages, 1):
                 if text.strip():  # else it would be cited with the next one
                     for line, _ in lines_of(io.StringIO(text + "\n", newline=None), longest, paged=False):
                         yield line, page
         else:
-            with open_text(self.path) as file:
+            with open_text(self.path, self._keeps_open) as file:
                 yield from lines_of(file, longest, self._is_paged)
+
+    def _chunks_to_keep(self) -> Generator[Chunk, None, None]:
+        twin = self.model_copy()
+        twin._keeps_open = False
+        return twin.chunks()
 
     def stamp(self) -> Hashable:
         with reading(self.path):

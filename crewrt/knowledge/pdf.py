@@ -11,7 +11,7 @@ from typing import Any
 
 from crewrt.errors import ConfigurationError
 from crewrt.extras import needs_extra
-from crewrt.knowledge.reading import DocumentError, reading
+from crewrt.knowledge.reading import DocumentError, open_bytes, reading
 from crewrt.knowledge.terms import storable
 
 try:
@@ -33,9 +33,9 @@ _HIDDEN, _PASSWORD = 1 << 1, 1 << 13
 _MAY_WRITE = re.compile(rb"T[jJ]|Do|['\"]")
 
 
-def pdf_pages(path: Path, password: str | None, *, skip_pictures: bool) -> Iterator[str]:
+def pdf_pages(path: Path, password: str | None, *, skip_pictures: bool, keep_open: bool = True) -> Iterator[str]:
     """The text of each page, empty ones included."""
-    with reading(path), path.open("rb") as file:
+    with reading(path), open_bytes(path, keep_open) as file:
         try:
             reader = pypdf.PdfReader(file)
             if reader.is_encrypted and not reader.decrypt(password or ""):
