@@ -1,6 +1,8 @@
 """Make a request fit a context window, without changing the conversation that it comes from."""
 
 from collections.abc import Sequence
+from itertools import accumulate, compress, count
+from operator import itemgetter
 
 from crewrt.llm.messages import Message, Schema, text_of
 
@@ -25,7 +27,7 @@ def size_of(messages: Sequence[Message], tools: Sequence[Schema] = ()) -> int:
 
 def fit(messages: list[Message], limit: int) -> list[Message]:
     """Shorten the longest messages first. If that is not enough, drop the oldest turns, each call with its results."""
-    if size_of(messages) <= limit:
+    if all(size <= limit for size in accumulate(map(_size, reversed(messages)))):
         return messages
     kept = _without_oldest(messages, limit)
     lengths = sorted(len(text_of(message["content"])) for message in kept if message["role"] != "system")
@@ -41,19 +43,19 @@ def fit(messages: list[Message], limit: int) -> list[Message]:
 
 def _without_oldest(messages: list[Message], limit: int) -> list[Message]:
     """The system prompt, the first and the last request, and the latest turn always stay."""
-    users = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    latest = max(index for index, message in enumerate(messages) if message["role"] != "tool")
-    excess = size_of([_shortened(message, SHORTEST_CUT) for message in messages]) - limit
-    kept, dropping = [], False
-    for index, message in enumerate(messages):
-        if message["role"] != "tool":
-            is_pinned = message["role"] == "system" or index in (*users[:1], *users[-1:], latest)
-            dropping = excess > 0 and not is_pinned
-        if dropping:
-            excess -= _size(_shortened(message, SHORTEST_CUT))
-        else:
-            kept.append(message)
-    return kept
+    roles = list(map(itemgetter("role"), messages))
+    backwards = range(len(roles) - 1, -1, -1)
+    users = [roles.index("user"), len(roles) - 1 - roles[::-1].index("user")] if "user" in roles else []
+    latest = next(index for index in backwards if roles[index] != "tool")
+    kept = {*users, *compress(count(), map("system".__eq__, roles)), *range(latest, len(roles))}
+    room, end = limit - size_of([_shortened(messages[index], SHORTEST_CUT) for index in kept]), len(roles)
+    for index in (index for index in backwards if roles[index] != "tool"):  # from the end, so the cost is the window's
+        turn, end = set(range(index, end)) - kept, index
+        room -= size_of([_shortened(messages[each], SHORTEST_CUT) for each in turn])
+        if room < 0:
+            break
+        kept |= turn
+    return [messages[index] for index in sorted(kept)]
 
 
 def _shortened(message: Message, cap: int) -> Message:

@@ -114,10 +114,11 @@ def _all_same_of(kind: type, ones: list[Any], others: list[Any], sample: int) ->
         if (sizes := list(map(len, ones))) != list(map(len, others)):
             return False
         if issubclass(kind, dict):
-            values = (flat(map(kind.values, each)) for each in (ones, others))
-            return list(flat(ones)) == list(flat(others)) and _all_same(*values, sample)
+            mine, theirs = (flat(map(kind.values, each)) for each in (ones, others))
+            return list(flat(ones)) == list(flat(others)) and _all_same(mine, theirs, sample)
         stride = -(-max(sizes) // sample) | 1 if sample else 1  # odd, as rows often alternate; from the newest
-        return _all_same(*(islice(flat(map(reversed, each)), 0, None, stride) for each in (ones, others)), sample)
+        some, others_too = (islice(flat(map(reversed, each)), 0, None, stride) for each in (ones, others))
+        return _all_same(some, others_too, sample)
     if names := _MODEL_PARTS if issubclass(kind, BaseModel) else getattr(kind, "__dataclass_fields__", None):
         return all(_all_same(map(part, ones), map(part, others), sample) for part in map(attrgetter, names))
     if kind in _TOLD_BY_REPR:
