@@ -84,6 +84,12 @@ def cache_for(tool: "BaseTool", scope: "Scope") -> InMemoryToolCache | None:
     return own
 
 
+def whose(scope: "Scope") -> tuple[Hashable, ...]:
+    """What tells one user's kickoff from another's."""
+    given = map(scope.cast.options.get, ("context", "session", "memory_scope"))
+    return tuple(each if isinstance(each, str | int | None) else _Same(each) for each in given)
+
+
 def identity_of(tool: "BaseTool") -> Hashable:
     """Tools of one name share results only if they run the same code on the same things, such as one tenant's key."""
     from crewrt.agents.tools import BaseTool

@@ -117,17 +117,21 @@ class Discussion:
         """Append a whole turn and count its usage, once however often it is called."""
         await self._load()
         topic, home, shared = self._data["topic"], self._home, self.session._shared
+        window = self.session.history_window
 
         def add(data: Data) -> bool:
             old = self._in(data)
             if turn_id in old["turns"] or old["topic"] != topic:  # it is there already, or was cleared meanwhile
                 return False
+            recent = within_window([*old["messages"], *messages], window)
             data["discussions"][self.id] = {
                 **old,
-                **changes,
+                **{part: old[part] | changes.get(part, {}) for part in ("states", "collected")},
+                "active_agent": (not changes.get("has_moved") and old["active_agent"]) or changes.get("speaker"),
                 "starting_agent": old["starting_agent"] or changes.get("starting_agent"),
                 "trail": [*old["trail"], *changes.get("trail", ())][-TRAIL_KEPT:],
-                "messages": within_window([*old["messages"], *messages], self.session.history_window),
+                "messages": recent,
+                "cut_to": window if len(recent) < len(old["messages"]) + len(messages) else old.get("cut_to"),
                 "turns": [*old["turns"], turn_id][-TURNS_REMEMBERED:],
             }
             if home is shared:
@@ -137,6 +141,20 @@ class Discussion:
         await home.change(add, topic, messages)
         if home is not shared:
             await shared.change(lambda data: count_usage(data, turn_id, charges))
+
+    async def _widen(self) -> None:
+        """Fill its window from the transcript, if the last to write had a narrower one."""
+        seen, window = self._data, self.session.history_window
+        if (cut_to := seen.get("cut_to")) is None or (window is not None and window <= cut_to):
+            return
+        wider = {"messages": within_window(await self._home.log(seen["topic"]), window), "cut_to": window}
+
+        def widen(data: Data) -> bool:
+            if is_as_seen := (old := self._in(data))["turns"] == seen["turns"]:
+                data["discussions"][self.id] = old | wider
+            return bool(is_as_seen)
+
+        await self._home.change(widen)
 
     async def _load(self) -> None:
         await self.session._shared.read()

@@ -1,7 +1,7 @@
 """A tool call as a step: checks, hooks, approval, the call itself, and the text that goes back to the model."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from crewrt import events, hooks
-from crewrt.agents.cache import InMemoryToolCache, cache_for, digest_of, identity_of
+from crewrt.agents.cache import InMemoryToolCache, cache_for, digest_of, identity_of, whose
 from crewrt.agents.context import ToolContext
 from crewrt.agents.results import LONGEST_RESULT, ToolOutcome, as_text, outcome_of
 from crewrt.agents.signatures import ToolName, legal_name
@@ -18,6 +18,7 @@ from crewrt.definition import list_problems
 from crewrt.errors import FatalError, HookAborted, HumanFeedbackPending
 from crewrt.llm.messages import Message, ToolCall
 from crewrt.llm.window import clip
+from crewrt.runtime.codec import pack, unpack
 from crewrt.runtime.effects import Effect
 from crewrt.runtime.review import held_by, reviewed
 from crewrt.runtime.step import describe
@@ -88,6 +89,7 @@ class ToolUse(Effect[ToolOutcome]):
         else:
             outcome = await self._obtain()
         outcome.is_answer = tool.result_as_answer and not outcome.is_error
+        outcome.is_draft = (outcome.is_answer or tool.delegates) and self.parent is not None and self.parent.withheld
         return outcome
 
     async def _obtain(self) -> ToolOutcome:
@@ -95,7 +97,7 @@ class ToolUse(Effect[ToolOutcome]):
         cached = None
         if cache:
             self._digest = digest_of(self._keywords, self.arguments)  # before the tool can change them
-            cached = cache.read(identity_of(self.tool), self._digest)
+            cached = cache.read(self._identity_in(cache), self._digest)
         self._from_cache = cached is not None
         result = await self.act_once(self.arguments) if cached is None else cached
         return result if isinstance(result, ToolOutcome) else ToolOutcome(as_text(result))
@@ -124,12 +126,17 @@ class ToolUse(Effect[ToolOutcome]):
         return outcome
 
     async def _keep(self, cache: InMemoryToolCache, result: Any, outcome: ToolOutcome) -> None:
-        if self.saw_context and cache is not self.run.tool_cache:
+        has_lent_context = self.guests is not None and any(each is not None for each in whose(self))
+        if (self.saw_context or has_lent_context) and cache is not self.run.tool_cache:
             return  # what a tool made of one user's context must not serve another
         wants_kept = self.tool.cache_function
         if not wants_kept or await call_user(wants_kept, dict(self.arguments), result):
-            cache.add(identity_of(self.tool), self._digest, outcome.text)
+            cache.add(self._identity_in(cache), self._digest, outcome.text)
             outcome.cached_as = self._digest if cache is self.run.tool_cache else None
+
+    def _identity_in(self, cache: InMemoryToolCache) -> Hashable:
+        """One run may hold kickoffs for several users."""
+        return (identity_of(self.tool), whose(self)) if cache is self.run.tool_cache else identity_of(self.tool)
 
     def on_pause(self, began: float) -> None:
         if self.held:
@@ -140,7 +147,7 @@ class ToolUse(Effect[ToolOutcome]):
         outcome = super().load_result(fields)
         if outcome.cached_as is not None and self._tool:
             cache = self.run.tool_cache = self.run.tool_cache or InMemoryToolCache()
-            cache.add(identity_of(self._tool), outcome.cached_as, outcome.text)
+            cache.add(self._identity_in(cache), outcome.cached_as, outcome.text)
         return outcome
 
     def shared_rounds(self) -> int:
@@ -205,13 +212,19 @@ class ToolUse(Effect[ToolOutcome]):
         return {"role": "tool", "tool_call_id": self.call.id, "content": text}
 
     def encode(self, result: ToolOutcome) -> Any:
-        if not result.effects or "agent" not in result.effects:
+        if not (effects := result.effects):
             return result
-        agent = result.effects["agent"]
-        return replace(result, effects={**result.effects, "agent": getattr(agent, "run_name", agent)})
+        if "agent" in effects:
+            effects = effects | {"agent": getattr(effects["agent"], "run_name", effects["agent"])}
+        if "context" in effects:
+            effects = effects | {"context": pack(effects["context"], f"The context from {self.label}")}
+        return replace(result, effects=effects)
 
     def decode(self, value: Any) -> ToolOutcome:
-        return ToolOutcome(**value)
+        outcome = ToolOutcome(**value)
+        if outcome.effects and "context" in outcome.effects:
+            outcome.effects = outcome.effects | {"context": unpack(outcome.effects["context"])}
+        return outcome
 
     def emit_started(self) -> None:
         self._emit(events.ToolUsageStartedEvent)
@@ -220,7 +233,8 @@ class ToolUse(Effect[ToolOutcome]):
         if result.is_error:
             self.emit_failed(result.text)
         else:
-            self._emit(events.ToolUsageFinishedEvent, output=result.text, from_cache=self._from_cache)
+            shown = {"output": result.text, "is_draft": result.is_draft, "from_cache": self._from_cache}
+            self._emit(events.ToolUsageFinishedEvent, **shown)
 
     def emit_failed(self, error: str) -> None:
         self._emit(events.ToolUsageErrorEvent, error=error)

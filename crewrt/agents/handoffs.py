@@ -37,6 +37,11 @@ class State:
     tools: Sequence[Any] = ()
     """Offered only in this state."""
 
+    @property
+    def targets(self) -> Sequence[str]:
+        """A last state that collects data moves to itself with that."""
+        return self.transitions or ([self.name] if self.collects else [])
+
 
 def check_steering(states: Sequence[Any], escalations: Sequence[Any]) -> None:
     if not (all(isinstance(each, State) for each in states) and all(isinstance(e, Escalation) for e in escalations)):
@@ -88,7 +93,7 @@ class Stage:
             notes.append("Before you answer, call `think` with your reasoning and your honest confidence.")
         if state := self.state:
             notes.append(f"The conversation is in the state {state.name!r}. {state.instructions}".strip())
-            if state.transitions:
+            if state.targets:
                 notes.append("When the work of this state is done, call `move_to_state`.")
             if self.collected:
                 notes.append(f"Collected so far: {self.collected}")
@@ -104,8 +109,8 @@ class Stage:
 
     def apply(self, effects: Mapping[str, Any]) -> None:
         if "state" in effects:
+            self.collected |= effects["data"] | self._named_by_state(effects["data"])
             self.states[self.agent.run_name] = effects["state"]
-            self.collected |= effects["data"]
         if "escalate" in effects:
             self.level += 1
         if "agent" in effects:
@@ -117,6 +122,13 @@ class Stage:
             self.trail.append({"from": self.agent.run_name, "to": target.run_name, "reason": effects.get("reason", "")})
             self.agent, self.level = target, 0
             self._team = list(dict.fromkeys([*self._team, *team_of(target)]))
+
+    def _named_by_state(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        """The values that another state would replace, such as a billing address's street."""
+        own = self.state
+        others = [state.collects for agent in self._team for state in agent.states if state is not own]
+        shared = {name for model in others if model for name in model.model_fields}
+        return {f"{own.name}.{name}": value for name, value in data.items() if own and name in shared}
 
     def targets(self) -> "dict[str, Agent]":
         """Those to whom the speaker may transfer, by name."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from crewrt import events
 from crewrt.agents import equipment, prompts
@@ -11,9 +11,7 @@ from crewrt.agents.brief import Brief, Review, as_sent, for_new_speaker, request
 from crewrt.agents.dispatch import ToolUse
 from crewrt.agents.output import AgentOutput, AgentStep, StopReason, ToolResult
 from crewrt.agents.tools import BaseTool
-from crewrt.errors import (
-    ExecutionTimeoutError,
-)
+from crewrt.errors import ExecutionTimeoutError
 from crewrt.llm.call import CallPolicy, ModelCall
 from crewrt.llm.messages import Conversation, Message, Reply, ToolCall, text_of
 from crewrt.llm.model import LLM
@@ -29,6 +27,9 @@ if TYPE_CHECKING:
     from crewrt.agents.agent import Agent
     from crewrt.agents.handoffs import Stage
     from crewrt.agents.retrieval import Retrieval
+    from crewrt.agents.stints import Stint
+
+T = TypeVar("T")
 
 
 class AgentRun(Step[AgentOutput]):
@@ -42,6 +43,8 @@ class AgentRun(Step[AgentOutput]):
     tools: dict[str, BaseTool]
     stage: "Stage | None" = None
     """Made only when the speaker, the model or the state can change."""
+    stint: "Stint | None" = None
+    """While another than the first agent speaks."""
     retrieval: "Retrieval | None" = None
     """Made only when there is memory or knowledge."""
     files: Mapping[str, Any] = {}
@@ -54,7 +57,7 @@ class AgentRun(Step[AgentOutput]):
     """How many tool calls had been made when the speaker took over."""
     _holds_text = _holds_loop = False
     unrun_calls: Sequence[ToolCall] = ()
-    _deadline: asyncio.Timeout | None = None
+    _deadlines: Sequence[asyncio.Timeout] = ()
     _speaker: Scope
     """The step whose text is the answer under review."""
 
@@ -82,17 +85,21 @@ class AgentRun(Step[AgentOutput]):
     def execute(self) -> Coroutine[Any, Any, AgentOutput]:
         work = self._take_turn if "session" in self.brief.options else self._work_until_accepted
         limit = self.entry.max_execution_time
-        return work() if limit is None else self._within(limit, work)
+        return work() if limit is None else self._before(self.run.loop.time() + limit, self.entry, work)
 
-    async def _within(self, limit: float, work: Callable[[], Awaitable[AgentOutput]]) -> AgentOutput:
+    async def _before(self, deadline: float, whose: "Agent", work: Callable[[], Awaitable[T]]) -> T:
+        self._deadlines = [*self._deadlines, timeout := asyncio.timeout_at(deadline)]
         try:
-            async with asyncio.timeout(limit) as self._deadline:
+            async with timeout:
                 return await work()
         except TimeoutError:
-            if not (self._deadline and self._deadline.expired()):
+            if not timeout.expired():
                 raise
+        finally:
+            self._deadlines = self._deadlines[:-1]
         raise ExecutionTimeoutError(
-            f"Agent {self.label!r} was stopped at its max_execution_time of {limit} s. Raise it, or split the work."
+            f"Agent {whose.role_for(self.brief.inputs)!r} was stopped at its max_execution_time of "
+            f"{whose.max_execution_time} s. Raise it, or split the work."
         )
 
     async def _take_turn(self) -> AgentOutput:
@@ -136,17 +143,28 @@ class AgentRun(Step[AgentOutput]):
             if "max_turns" in options
             else min(most, self.brief.max_rounds or most)
         )
-        while self.rounds_left > 0:
-            self.rounds_left -= 1
-            chooser = self.tools and (self.agent.tool_model or getattr(self.cast.crew, "tool_model", None))
-            reply = await self.call_model(with_tools=True, chooser=chooser or None)
-            if not reply.tool_calls:
-                return answer_in(self, await self.call_model(with_tools=False) if chooser else reply, "answer")
-            if options.get("execute_tools") is False:
-                self.unrun_calls = reply.tool_calls
-                return reply.text, "tool_calls"
-            if (answer := await self._use_tools(reply.tool_calls)) is not None:
-                return answer, "tool_answer"
+        while True:
+            stint = self.stint
+            has_rounds = self.rounds_left > 0 and not (stint and self.turns >= stint.last_turn)
+            work = self._round if has_rounds else self._demand_answer
+            if ending := await (
+                self._before(stint.deadline, stint.agent, work) if stint and stint.deadline else work()
+            ):
+                return ending
+
+    async def _round(self) -> tuple[str, StopReason] | None:
+        self.rounds_left -= 1
+        chooser = self.tools and (self.agent.tool_model or getattr(self.cast.crew, "tool_model", None))
+        reply = await self.call_model(with_tools=True, chooser=chooser or None)
+        if not reply.tool_calls:
+            return answer_in(self, await self.call_model(with_tools=False) if chooser else reply, "answer")
+        if self.brief.options.get("execute_tools") is False:
+            self.unrun_calls = reply.tool_calls
+            return reply.text, "tool_calls"
+        answer = await self._use_tools(reply.tool_calls)
+        return None if answer is None else (answer, "tool_answer")
+
+    async def _demand_answer(self) -> tuple[str, StopReason] | None:
         if self.history[-1]["role"] == "tool":
             self._say({"role": "user", "content": prompts.ANSWER_NOW})
         return answer_in(self, await self.call_model(with_tools=False), "max_iter")
@@ -161,7 +179,10 @@ class AgentRun(Step[AgentOutput]):
         """Take up the speaker's model and tools, and return its system prompt."""
         stage = self.stage
         if stage and stage.agent is not self.agent:
+            from crewrt.agents.stints import next_stint
+
             self._take_floor(stage.agent)
+            self.stint = next_stint(self)
         if stage and self.brief.options and "response_format" not in self.brief.options:
             self.brief.output_model = self.agent.response_format or self.entry.response_format
         self.llm = equipment.model_of(self)
@@ -192,7 +213,7 @@ class AgentRun(Step[AgentOutput]):
         """A `chooser` only picks tools: its words are neither streamed nor taken as the answer."""
         if self._holds_loop:
             await asyncio.sleep(0)  # replayed steps and function models never yield by themselves
-        if self._deadline and self._deadline.expired():
+        if self._deadlines and any(each.expired() for each in self._deadlines):
             raise TimeoutError  # a tool swallowed the cancellation
         if self.turns >= self.brief.options.get("max_turns", self.turns + 1):
             give_up(self, f"had no accepted answer after max_turns={self.turns}. Raise it.")

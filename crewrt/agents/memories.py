@@ -6,7 +6,8 @@ from weakref import WeakKeyDictionary
 from crewrt.errors import ConfigurationError
 from crewrt.knowledge.waiting import Write
 from crewrt.memory.memory import Memory, MemoryScope
-from crewrt.runtime.scope import Scope
+from crewrt.runtime.journal import Journal
+from crewrt.runtime.scope import Scope, active_scope
 
 if TYPE_CHECKING:
     from crewrt.agents.fields import Worker
@@ -17,6 +18,7 @@ SAVE_KIND = "memory"
 _kept: "WeakKeyDictionary[Worker, Memory]" = WeakKeyDictionary()
 """What `memory=True` holds for named scopes. It is no part of the definition, and goes when that does."""
 _by_kickoff: "dict[Scope, RunMemory]" = {}
+_saves: "WeakKeyDictionary[Journal, dict[tuple[str, ...], dict[str, None]]]" = WeakKeyDictionary()
 
 
 class RunMemory:
@@ -27,6 +29,15 @@ class RunMemory:
         self.finished: list[str] = []
         self._memories: dict[str, tuple[Memory, set[str]]] = {}
 
+    def saves(self, owner: str) -> dict[str, None]:
+        """The paths of the steps that have saved to it, or tried to."""
+        if (by_owner := _saves.get(self.journal)) is None:
+            by_owner = _saves[self.journal] = {}
+            for path, record in self.journal.latest.items():
+                if record.get("kind") == SAVE_KIND and record["op"] == "done":
+                    by_owner.setdefault(tuple(record["value"].get("for", ())), {})[path] = None
+        return by_owner.setdefault((self.path, owner), {})
+
     def view(self, work: "AgentRun", owner: str, embedder: Any) -> tuple[Memory, list[Write[Any]]]:
         if owner not in self._memories:
             self._memories[owner] = Memory(embedder=embedder), set()
@@ -35,8 +46,8 @@ class RunMemory:
         reached = (*self.finished, *([f"{work.path}/tool:"] if work.turns else ()))
         saved = dict.fromkeys(
             record["value"]["content"]
-            for path, record in self.journal.latest.items()
-            if record.get("kind") == SAVE_KIND
+            for path in self.saves(owner)
+            if (record := self.journal.latest.get(path))
             and record["op"] == "done"
             and record["value"].get("for") == [self.path, owner]
             and (path not in self.journal.inherited or path.startswith(reached))
@@ -68,7 +79,10 @@ class Memories:
         """Return what the journal must keep."""
         for memory in self._lasting():
             await memory.remember(content, metadata={"agent": self.work.role})
-        return {"content": content, "for": [self._of_run().path, self._owner_name()]} if self._for_run else {}
+        if not (self._for_run and (step := active_scope.get())):
+            return {}
+        self._of_run().saves(self._owner_name())[step.path] = None
+        return {"content": content, "for": [self._of_run().path, self._owner_name()]}
 
     def mark_finished(self) -> None:
         if self._for_run and self.work.run.journal.inherited:

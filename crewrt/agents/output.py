@@ -1,6 +1,5 @@
 """What an agent returns, and what all outputs have in common."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
@@ -13,7 +12,7 @@ from pydantic import (
     SerializerFunctionWrapHandler,
     model_serializer,
 )
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from crewrt.errors import ConfigurationError
 from crewrt.pricing import cost_of
@@ -84,9 +83,9 @@ class Output(BaseModel):
 
     @property
     def json(self) -> str:  # type: ignore[override]
-        if self.pydantic is None and self.json_dict is None:
+        if self.structure is None:
             raise ConfigurationError("This output is plain text. Set output_json or output_pydantic, or read .raw.")
-        return to_json(self.pydantic or self.json_dict).decode()
+        return to_json(self.structure).decode()
 
     @property
     def usage_metrics(self) -> UsageMetrics:
@@ -116,19 +115,14 @@ class Output(BaseModel):
 
     def shown(self) -> dict[str, Any]:
         """What a client may see of it."""
-        return {"raw": self.raw, "json": self.pydantic or self.json_dict}
+        return {"raw": self.raw, "json": self.structure}
 
-    def answer(self) -> dict[str, Any]:
-        """A copy of the answer as JSON data, to tell whether user code has edited it and to record the edit."""
-        return {"raw": self.raw, "structure": from_json(to_json(self.pydantic or self.json_dict))}
+    @property
+    def structure(self) -> Any:
+        return self.json_dict if self.pydantic is None else self.pydantic
 
-    def take_answer(self, answer: Mapping[str, Any]) -> None:
-        if answer != self.answer():
-            self.raw, structure = answer["raw"], answer["structure"]
-            if self.pydantic is None or structure is None:
-                self.pydantic, self.json_dict = None, structure
-            else:
-                self.pydantic = self.pydantic.model_validate(structure, by_name=True)
+    def set_structure(self, value: Any) -> None:
+        self.pydantic, self.json_dict = (value, None) if isinstance(value, BaseModel) else (None, value)
 
     def __getitem__(self, key: str) -> Any:
         if self.pydantic is not None and hasattr(self.pydantic, key):
@@ -138,7 +132,7 @@ class Output(BaseModel):
         raise KeyError(f"The output has no structured field {key!r}.")
 
     def __str__(self) -> str:
-        return str(self.raw if self.pydantic is None and self.json_dict is None else self.pydantic or self.json_dict)
+        return str(self.raw if self.structure is None else self.structure)
 
 
 class WorkOutput(Output):

@@ -8,6 +8,7 @@ from typing import Any
 from crewrt.errors import ConfigurationError, MissingInputError
 
 _PLACEHOLDER = re.compile(r"\{([^\W\d][\w-]*)\}")
+names_in = _PLACEHOLDER.findall
 
 
 def fill(template: str, inputs: Mapping[str, Any] | None) -> str:
@@ -28,7 +29,7 @@ def check_inputs(templates: Iterable[tuple[str, str]], inputs: Mapping[str, Any]
         name: owner
         for owner, text in templates
         if "{" in text
-        for name in _PLACEHOLDER.findall(text)
+        for name in names_in(text)
         if inputs is None or name not in inputs
     }
     if not missing:

@@ -20,6 +20,7 @@ class ToolOutcome:
     """What its `Result` asked for, such as another `agent` or more `context`."""
     cached_as: dict[str, Any] | None = None
     """The digest under which the run's own cache has it, so that a resume can fill that again."""
+    is_draft: bool = False
 
 
 def outcome_of(result: Any) -> ToolOutcome:
@@ -46,7 +47,7 @@ def as_text(result: Any) -> str:
         return result if result.isascii() else result.encode(errors="replace").decode()  # no lone surrogates
     if result is None:
         return ""
-    if isinstance(raw := getattr(result, "raw", None), str):  # the output of another agent or crew
+    if hasattr(result, "token_usage") and isinstance(raw := getattr(result, "raw", None), str):  # a run's output
         return raw
     try:
         return to_json(result, fallback=str).decode()

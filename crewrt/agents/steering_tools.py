@@ -26,7 +26,7 @@ def tools_on(stage: "Stage") -> list[Any]:
     if stage.level < len(agent.escalation):
         tools.append(_think_tool(agent.escalation[stage.level].threshold))
     if state := stage.state:
-        tools += [*state.tools, *([_move_tool(state)] if state.transitions else ())]
+        tools += [*state.tools, *([_move_tool(state)] if state.targets else ())]
     return tools
 
 
@@ -90,15 +90,15 @@ def _think_tool(threshold: float) -> BaseTool:
 
 def _move_tool(current: State) -> BaseTool:
     async def move(state: str, data: Any = None) -> Result:
-        if (name := find_name(state, current.transitions)) is None:
-            raise LookupError(f"From {current.name!r} the conversation can move only to {list(current.transitions)}.")
+        if (name := find_name(state, current.targets)) is None:
+            raise LookupError(f"From {current.name!r} the conversation can move only to {list(current.targets)}.")
         try:
             values = current.collects.model_validate(data or {}).model_dump(mode="json") if current.collects else {}
         except ValidationError as error:
             raise ValueError(f"The data is not valid ({list_problems(error)}). Ask the user for it.") from None
         return Move(f"The state is now {name}.", effects={"state": name, "data": values})
 
-    properties: dict[str, Any] = {"state": {"type": "string", "enum": list(current.transitions)}}
+    properties: dict[str, Any] = {"state": {"type": "string", "enum": list(current.targets)}}
     shared = {}
     if current.collects:
         properties["data"] = dict(schema_of(current.collects).parameters)

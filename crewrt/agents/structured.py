@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -15,24 +16,41 @@ M = TypeVar("M", bound=BaseModel)
 MOST_CANDIDATES = 200
 
 _OPENING = re.compile(r'\{\s*["}]|\[\s*[\[\]{"\d\-tfn]')
+_KEY = re.compile(r'"([^"\\]{1,200})"\s*:')
 _decoder = json.JSONDecoder()
 
 
 def parse_answer(text: str, model: type[M]) -> M:
-    """Try the whole text, then each JSON value in it, the last one first: a model restates before it answers."""
+    """Try the whole text, then each JSON value in it, the last one first: a model restates before it answers.
+
+    So one that is valid does not count if a later one with its keys is not.
+    """
     problem = "It holds no complete JSON value"
-    longest = 0
-    for candidate in _candidates(text):
+    longest, later_keys, blank = 0, set[str](), None
+    for is_whole, candidate in chain([(True, text)], ((False, part) for part in _values_in(text))):
         try:
-            return model.model_validate_json(candidate)
+            answer = model.model_validate_json(candidate)
         except ValidationError as error:
             if error.errors()[0]["type"] != "json_invalid" and len(candidate) > longest:
                 problem, longest = list_problems(error), len(candidate)
-    raise OutputValidationError(problem, raw=text)
+            if not is_whole:
+                later_keys.update(_KEY.findall(candidate))
+            continue
+        if answer.model_fields_set or not model.model_fields:
+            if later_keys and not later_keys.isdisjoint(_KEY.findall(candidate)):
+                raise OutputValidationError(problem, raw=text)
+            return answer
+        if candidate.strip("{} \t\r\n"):
+            problem, longest = f"It has none of the fields {', '.join(model.model_fields)}", len(candidate)
+        else:
+            blank = answer
+    if blank is None or longest or later_keys:  # `{}` counts only where nothing else could be meant
+        raise OutputValidationError(problem, raw=text)
+    return blank
 
 
-def _candidates(whole: str) -> Iterator[str]:
-    yield whole
+def _values_in(whole: str) -> Iterator[str]:
+    """Broken ones too, as far as they could be read."""
     text = whole.rpartition("</think>")[2] if whole.lstrip().startswith("<think>") else whole
     found: list[str] = []
     position = 0
@@ -43,12 +61,13 @@ def _candidates(whole: str) -> Iterator[str]:
         try:
             position = _decoder.raw_decode(text, opening.start())[1]
         except json.JSONDecodeError as error:
-            # Skip what was read: a part of a broken or cut-off value must not pass as the whole answer.
+            if error.msg.startswith("Unterminated") or not text[error.pos :].strip():
+                raise OutputValidationError("It holds no complete JSON value at its end", raw=whole) from None
+            # Skip what was read: a part of a broken value must not pass as the whole answer.
             position = max(error.pos, opening.start() + 1)
         except (RecursionError, ValueError):
             break
-        else:
-            found.append(text[opening.start() : position])
+        found.append(text[opening.start() : position])
     # The end was not reached, so what was found may be only examples that came before the answer.
     raise OutputValidationError(
         f"It holds over {MOST_CANDIDATES} JSON values, or one that is too deep or too large to read", raw=whole

@@ -19,6 +19,7 @@ from crewrt.runtime.recorded import Recorded, recorded
 from crewrt.runtime.scope import Scope
 
 if TYPE_CHECKING:
+    from crewrt.agents.handoffs import Stage
     from crewrt.agents.loop import AgentRun
 
 
@@ -27,6 +28,12 @@ class Turn:
         self._scope, self.discussion, self.before = scope, discussion, before
         # What the first step drew tells this turn from any other, even one with the same run id.
         self.id = f"{scope.call_id} {before['nonce']}"
+
+    @property
+    def is_in_same_session(self) -> bool:
+        """One in memory may have been made anew for a resume."""
+        identity = self.discussion.session._identity
+        return bool(self.before.get("session", identity) == identity)
 
     def history_for(self, new: list[Message]) -> list[Message]:
         history = list(self.before["messages"])
@@ -51,9 +58,9 @@ class Turn:
         async def append() -> None:
             await self.discussion._add_turn(self.id, messages, scope.charges, changes)
 
-        step, identity = Recorded("session", append, messages[-1]["content"]), self.discussion.session._identity
+        step = Recorded("session", append, messages[-1]["content"])
         await step.perform(scope, "session:write")
-        if step.replayed and self.before.get("session", identity) != identity:  # it was made anew for this attempt
+        if step.replayed and not self.is_in_same_session:
             await append()
 
 
@@ -66,6 +73,7 @@ async def turn_in(scope: Scope, given: Any) -> AsyncIterator[Turn]:
 
     async def read() -> dict[str, Any]:
         await discussion._load()
+        await discussion._widen()
         kept = {name: discussion._data[name] for name in ("messages", "states", "collected")}
         return {
             **kept,
@@ -111,12 +119,22 @@ async def agent_turn(work: "AgentRun", converse: Callable[[], Awaitable[AgentOut
         stage.states, stage.collected = dict(before["states"]), dict(before["collected"])
         output = await converse()
         discussion.session._agents[discussion.id] = work.entry, stage.agent
-        speakers = {"starting_agent": work.entry.run_name, "active_agent": stage.agent.run_name}
-        changes = {**speakers, "states": stage.states, "collected": stage.collected, "trail": stage.trail}
+        changes = {"starting_agent": work.entry.run_name, "trail": stage.trail, **_moves(turn, stage)}
         if sent := {name: work.files[name] for name in work.brief.files}:  # later turns may ask about them
             new = with_notes(new, [describe_files(sent)], file_parts(sent, work.llm))
         await turn.finish(_lasting(new, output.messages[len(work.brief.messages) :]), changes)
     return output
+
+
+def _moves(turn: Turn, stage: "Stage") -> dict[str, Any]:
+    """Only what this turn has changed, as others may have come and gone while it was paused."""
+    before = turn.before if turn.is_in_same_session else {}
+    moves: dict[str, Any] = {
+        part: {key: value for key, value in now.items() if before.get(part, {}).get(key, ...) != value}
+        for part, now in (("states", stage.states), ("collected", stage.collected))
+    }
+    has_moved = stage.trail or stage.agent.run_name != (before.get("active_agent") or stage.entry.run_name)
+    return moves | {"speaker": stage.agent.run_name, "has_moved": bool(has_moved)}
 
 
 def _repeats_last_turn(new: list[Message], history: list[Message]) -> bool:

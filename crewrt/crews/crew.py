@@ -11,7 +11,7 @@ from pydantic import Field, InstanceOf, model_validator
 from crewrt import state
 from crewrt.agents.agent import Agent
 from crewrt.agents.fields import Caching, Callback, InputFiles, ModelChoice, Worker
-from crewrt.agents.placeholders import check_inputs
+from crewrt.agents.placeholders import check_inputs, names_in
 from crewrt.crews.kickoff import CrewRun
 from crewrt.crews.output import CrewOutput
 from crewrt.crews.task import ConditionalTask, PathText, Task
@@ -161,12 +161,18 @@ class Crew(Worker, CrewRunnable[Streams]):
         return CrewRun(self, None if inputs is None else dict(inputs), files)
 
     def check_inputs(self, inputs: Mapping[str, Any] | None) -> None:
-        owners: list[Task | Agent] = [*self.tasks, *self._workers()]
-        check_inputs([template for owner in owners for template in owner.templates()], inputs)
+        check_inputs(self._templates(), inputs)
         for template in self.output_templates():
             from crewrt.crews.records import output_path
 
             output_path(template, inputs, follow_links=False)  # the run follows them, in a thread
+
+    def placeholders(self) -> set[str]:
+        return {name for _, text in self._templates() for name in names_in(text)}
+
+    def _templates(self) -> list[tuple[str, str]]:
+        owners: list[Task | Agent] = [*self.tasks, *self._workers()]
+        return [template for owner in owners for template in owner.templates()]
 
     def output_templates(self) -> list[str]:
         named = [*self.task_execution_output_json_files, *(task.output_file for task in self.tasks)]

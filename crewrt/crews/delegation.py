@@ -33,7 +33,11 @@ class Team:
     def tools_for(self, coworkers: Sequence[Agent]) -> list[BaseTool]:
         if not coworkers or self.levels_left < 1:
             return []
-        roles = {agent.role_for(self.inputs): agent for agent in coworkers}
+        roles: dict[str, Agent] = {}
+        for agent in dict.fromkeys(coworkers):
+            role = agent.role_for(self.inputs)
+            names = (role, f"{role} ({agent.name or len(roles) + 1})", f"{role} ({len(roles) + 1})")
+            roles[next(name for name in names if name not in roles)] = agent
         return [CoworkerTool(name=name, team=self, coworkers=roles) for name in _PURPOSES]
 
     def around(self, agent: Agent) -> list[BaseTool]:

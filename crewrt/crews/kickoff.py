@@ -5,6 +5,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from crewrt import events
+from crewrt.agents.edits import Watch, make_edit
 from crewrt.agents.prompts import CONTEXT_DIVIDER
 from crewrt.agents.results import as_text
 from crewrt.crews.output import CrewOutput, TaskOutput
@@ -46,15 +47,16 @@ class CrewRun(Step[CrewOutput]):
         from crewrt.agents.turns import turn_in
 
         async with turn_in(self, self.options["session"]) as turn:
-            asked: Message = {"role": "user", "content": self._as_question()}
-            self.history = turn.history_for([asked])
+            self.history = turn.history_for([{"role": "user", "content": ""}])
             result = await self._work_through()
+            asked: Message = {"role": "user", "content": self._as_question()}
             await turn.finish([asked, {"role": "assistant", "content": as_text(result)}], {})
         return result
 
     def _as_question(self) -> str:
-        """What a session keeps as the user's side of this run."""
-        inputs = self.inputs or {}
+        """What a session keeps as the user's side of this run: the inputs that a model was shown, as it saw them."""
+        shown = {*self.crew.placeholders(), "crewai_trigger_payload"}
+        inputs = {name: value for name, value in (self.inputs or {}).items() if name in shown}
         if len(inputs) == 1:
             return str(*inputs.values())
         return "\n".join(f"{name}: {value}" for name, value in inputs.items()) or self.crew.tasks[0].description
@@ -143,18 +145,24 @@ class CrewRun(Step[CrewOutput]):
     async def _finish_with(self, callback: Any, index: int, result: Any) -> Any:
         """The callback may change the answer or return anything in its place. On resume, so does its record."""
 
+        outputs = [output for output in self.task_outputs.values() if output]
+        before = (result if isinstance(result, CrewOutput) else self._output(outputs)).model_copy()
+
         async def finish() -> dict[str, Any]:
+            watch = None if self.run.journal.claim is None else Watch(before, self)
             returned = await call_user(callback, result)
             returned = result if returned is None else returned
-            if self.run.journal.claim is None or not isinstance(returned, CrewOutput):
-                return {"value": returned}
-            return {"answer": returned.answer()}
+            return (
+                {"edit": watch.edit_in(returned)} if watch and isinstance(returned, CrewOutput) else {"value": returned}
+            )
 
         saved = await recorded(self, f"after_kickoff:{index}", finish, getattr(result, "raw", None))
         if "value" in saved:
             return saved["value"]
-        output = self._output([output for output in self.task_outputs.values() if output])
-        output.take_answer(saved["answer"])
+        output = self._output(outputs)
+        output.raw = before.raw
+        output.set_structure(before.structure)
+        make_edit(output, saved["edit"], self)
         return output
 
     def _output(self, outputs: list[TaskOutput]) -> CrewOutput:

@@ -176,6 +176,8 @@ class ToolUsageFinishedEvent(StepCompletedEvent):
     call_id: str
     output: str
     from_cache: bool = False
+    is_draft: bool = False
+    """The output is an answer that a guardrail or hook may yet change, so chunks and clients don't get it."""
 
 
 class ToolUsageErrorEvent(StepFailedEvent):

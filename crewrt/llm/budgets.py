@@ -30,12 +30,12 @@ class Budget:
 class Account:
     """One run's spending against a budget."""
 
-    def __init__(self, budget: Budget, charges: list[Charge]) -> None:
+    def __init__(self, budget: Budget, charges: list[Charge], since: int = 0) -> None:
         if not isinstance(budget, Budget):
             raise ConfigurationError("budget= takes a Budget, as in Budget(max_tokens=10_000).")
         self.budget, self._charges = budget, charges
         self.in_flight = 0
-        self._counted = self._tokens = self._requests = 0
+        self._counted, self._tokens, self._requests = since, 0, 0
         self._cost = 0.0
 
     def admit(self, model: str) -> None:
@@ -69,14 +69,16 @@ class Account:
         return cost
 
 
+def accounts_of(scope: Scope) -> list[Account]:
+    if scope.accounts is None:
+        budgets = (scope.budget, getattr(scope, "options", {}).get("budget"))
+        scope.accounts = [Account(budget, scope.charges) for budget in budgets if budget]
+    return scope.accounts  # type: ignore[no-any-return]
+
+
 def admit(call: Scope, model: str) -> list[Account]:
     """Check each budget above a call, and count the call as in flight."""
-    accounts: list[Account] = []
-    for scope in call.lineage():
-        if scope.accounts is None:
-            budgets = (scope.budget, getattr(scope, "options", {}).get("budget"))
-            scope.accounts = [Account(budget, scope.charges) for budget in budgets if budget]
-        accounts += scope.accounts
+    accounts = [account for scope in call.lineage() for account in accounts_of(scope)]
     for account in accounts:
         account.admit(model)
     for account in accounts:

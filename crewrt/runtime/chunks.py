@@ -57,5 +57,5 @@ def as_chunks(item: Any) -> Sequence[StreamChunk]:
         chunk.tool_name, chunk.tool_call_id, chunk.arguments = item.tool_name, item.call_id, item.tool_args
     if kind == "tool_result":
         chunk.is_error = item.type == "tool_usage_error"
-        chunk.result = item.error if chunk.is_error else item.output
+        chunk.result = item.error if chunk.is_error else "" if item.is_draft else item.output
     return (chunk,)

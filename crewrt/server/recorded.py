@@ -52,7 +52,7 @@ def _entries(
     elif step.kind == "tool" and value["is_error"]:
         kind, fields["error"] = "tool_usage_error", value["text"] if detailed else "It failed."
     elif step.kind == "tool" and with_results:
-        fields["output"] = value["text"]
+        fields["output"] = "" if value.get("is_draft") else value["text"]
     elif step.kind == "task" and with_results and (work := state.steps.get(f"{step.path}/agent")):
         fields["output"] = work.output
     yield Entry.of(kind, **fields, time=step.ended_at if is_end else step.started_at)

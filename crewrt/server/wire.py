@@ -89,6 +89,8 @@ class Encoder:
                 fields[name] = value if type(value) in (str, int, bool) else as_shown(value)
         if "request" in names and isinstance(values["request"], HumanRequest):
             fields["request"] = shown_request(values["request"])
+        if values.get("is_draft") and isinstance(event, events.ToolUsageFinishedEvent) and "output" in fields:
+            fields["output"] = ""
         if "error" in fields and not self.detailed:
             fields["error"] = "It failed."
         if (task := values.get("task")) and task.name:

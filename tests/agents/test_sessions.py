@@ -313,7 +313,7 @@ async def test_a_discussion_takes_earlier_messages(session, name):
     await discussion.add_messages(said(*"abcd"))
     with pytest.raises(ConfigurationError, match="tool result without its call"):
         await discussion.add_messages([*said("x"), {"role": "tool", "tool_call_id": "1", "content": "y"}])
-    found = await session().find_discussion(name)
+    found = await session(history_window=3).find_discussion(name)
     await agent(llm).kickoff("e", session=found)
 
     assert contents(llm.requests[0].messages) == [*"cde"]

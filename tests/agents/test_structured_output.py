@@ -1,5 +1,7 @@
+from typing import Annotated
+
 import pytest
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel, Field, RootModel, SecretStr
 
 from crewrt import Crew, Task
 from crewrt.errors import ConfigurationError, OutputValidationError
@@ -86,3 +88,80 @@ async def test_a_task_fills_pydantic_or_json_dict():
     assert first.model_dump()["pydantic"] == first.to_dict() == output.to_dict()
     with pytest.raises(ConfigurationError, match="Keep one"):
         Task(description="Go", output_pydantic=Review, output_json=Review)
+
+
+class Risks(BaseModel):
+    risks: list[str] = []
+
+
+@pytest.mark.parametrize(
+    ("model", "reply"),
+    [
+        (Review, f'The format is {GOOD}. Mine: {{"text": "a", "stars": "many"}}'),
+        (Review, f'Draft: {GOOD}. No, wait: {{"text": "a", "stars": 1,}} Done.'),
+        (Review, f'Draft: {GOOD}. No, wait: {{"te'),
+        (Review, f'Draft: {GOOD}. No, wait: {{"text": "a", "stars": '),
+        (Risks, '{"properties": {"risks": ["fire"]}}'),
+        (Risks, 'It may be {}, but here: {"risks": "fire"}'),
+    ],
+)
+async def test_an_example_or_a_draft_does_not_stand_in_for_a_bad_answer(model, reply):
+    with pytest.raises(OutputValidationError):
+        await agent(ScriptedLLM([reply]), max_output_retries=0).kickoff("Go", response_format=model)
+
+
+@pytest.mark.parametrize(
+    ("reply", "risks"),
+    [
+        ('{"risks": ["fire"]} With none it would be {}.', ["fire"]),
+        ('{"risks": ["fire"]} See [1] and {"source": 2}.', ["fire"]),
+        ("```json\n{ }\n```", []),
+        ("{}", []),
+    ],
+)
+async def test_json_after_the_answer_that_is_about_something_else_is_passed_over(reply, risks):
+    assert (await agent(ScriptedLLM([reply])).kickoff("Go", response_format=Risks)).pydantic.risks == risks
+
+
+async def test_output_json_takes_a_list():
+    task = Task(description="Go", agent=agent(ScriptedLLM(["[1]"])), output_json=RootModel[list[int]])
+    assert (await Crew(tasks=[task]).kickoff()).json == "[1]"
+
+
+class Invoice(BaseModel):
+    note: str
+    cents: Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
+    score: int = Field(0, exclude=True)
+    name: str = Field("", serialization_alias="fullName")
+    key: SecretStr
+
+
+def edit_in_place(output):
+    output.pydantic.note = "new"
+    return True, output
+
+
+def edit_and_return(output):
+    edit_in_place(output)
+    return output
+
+
+@pytest.mark.parametrize(
+    ("of_task", "of_crew"),
+    [
+        ({"guardrail": edit_in_place}, {}),
+        ({"guardrail": lambda output: (True, output.pydantic.model_copy(update={"note": "new"}))}, {}),
+        ({"guardrail": lambda output: (True, output.raw.replace("old", "new"))}, {}),
+        ({"callback": edit_in_place}, {}),
+        ({}, {"after_kickoff_callbacks": [edit_and_return, lambda output: output]}),
+    ],
+)
+async def test_an_edit_to_one_field_leaves_the_others_as_they_were(checkpoint, of_task, of_crew):
+    reply = '{"note": "old", "cents": 5, "score": 9, "name": "Ann", "key": "k"}'
+    task = Task(description="Go", agent=agent(lambda messages: reply), output_pydantic=Invoice, **of_task)
+    team = Crew(tasks=[task], **of_crew)
+
+    outputs = [await team.kickoff(), await team.kickoff(run_id="r", checkpoint=checkpoint)]
+    outputs.append(await team.resume("r", checkpoint=checkpoint))
+
+    assert [output.pydantic for output in outputs] == [Invoice.model_validate_json(reply.replace("old", "new"))] * 3
