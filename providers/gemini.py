@@ -41,9 +41,9 @@ class GeminiAssembler(Assembler):
         for event in events:
             if type(event) is not dict:
                 continue
+            self._usage.update(event.get("usageMetadata") or ())
             if event.get("error"):
                 raise ErrorInReply(event)
-            self._usage.update(event.get("usageMetadata") or ())
             if reason := (event.get("promptFeedback") or {}).get("blockReason"):
                 self._block_reason, self.complete = reason, True
             for candidate in event.get("candidates") or ():

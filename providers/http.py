@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
@@ -11,13 +12,14 @@ from pydantic_core import PydanticSerializationError, to_json
 from yarl import URL
 
 from crewrt.errors import LLMError
+from crewrt.llm.call import bill_failure
 from crewrt.llm.messages import Listener, Message, Reply, Request, Schema, text_of
 from crewrt.llm.model import LLM, without_secrets
 from crewrt.llm.registry import Vendor
 from crewrt.llm.schemas import schema_of
 from crewrt.providers.failures import ErrorInReply, provider_error
 from crewrt.providers.remote import Remote
-from crewrt.providers.replies import Assembler, json_or_text, read_body, read_stream, read_whole
+from crewrt.providers.replies import BAD_SHAPE, Assembler, json_or_text, read_body, read_stream, read_whole
 from crewrt.providers.transport import TransportError
 
 _GROUPS = ("generationConfig", "reasoning", "text", "output_config")
@@ -112,11 +114,16 @@ class HttpProvider(ABC):
                 if response.status >= 300:
                     raise ErrorInReply(json_or_text(await read_body(response, self._who)))
                 assembler = self.assembler(self.origin)
-                if listener is None:
-                    read_whole(await read_body(response, self._who), assembler, self._who)
-                else:
-                    await read_stream(response, assembler, listener, self._who)
-            return assembler.reply()
+                try:
+                    if listener is None:
+                        read_whole(await read_body(response, self._who), assembler, self._who)
+                    else:
+                        await read_stream(response, assembler, listener, self._who)
+                    return assembler.reply()
+                except BaseException:
+                    with suppress(*BAD_SHAPE):
+                        bill_failure(assembler.usage())
+                    raise
         except ErrorInReply as error:
             raise provider_error(
                 self._who, response.status, response.headers, error.body, self.remote.key_hint
@@ -125,7 +132,7 @@ class HttpProvider(ABC):
             raise LLMError(f"The request to {self._who} can't be written as JSON: {error}") from None
         except TransportError as error:
             raise self.remote.connection_error(self._who, error) from None
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except BAD_SHAPE as error:
             raise LLMError(
                 f"The reply from {self._who} has an unexpected shape ({type(error).__name__}: {error}). "
                 "Check that base_url and the model's prefix name the same protocol."

@@ -63,12 +63,12 @@ class ChatAssembler(Assembler):
         self._thinking = self._thought = False
 
     def read_body(self, body: Any) -> None:
+        self._usage = body.get("usage") or {}
         if not body.get("choices"):
             raise ErrorInReply(body)
         choice = body["choices"][0]
         if choice.get("error"):
             raise ErrorInReply(choice)
-        self._usage = body.get("usage") or {}
         self._finish = choice.get("finish_reason")
         self._read_delta(choice["message"], whole=True)
 

@@ -21,6 +21,8 @@ LARGEST_ERROR = 2**20
 RACING = 2_000
 """Past this many chunks a second, a read for each would cost more than all the work on them."""
 GATHER_SECONDS = 0.001
+BAD_SHAPE = (AttributeError, KeyError, TypeError, ValueError)
+"""What reading a reply of another protocol raises."""
 
 
 class Assembler(ABC):
@@ -92,6 +94,8 @@ def read_whole(data: bytes, assembler: Assembler, who: str) -> None:
     elif isinstance(body, list) and body and all(isinstance(c, dict) and "candidates" in c for c in body):
         assembler.read_events(body)  # Gemini's stream, through a gateway that drops `alt=sse`
     elif not isinstance(body, str):
+        with suppress(ErrorInReply, *BAD_SHAPE):
+            assembler.read_body(body)  # for the usage beside the error
         raise ErrorInReply(body)
     elif re.search(rb"(?m)^data:", data):  # some servers stream whatever was asked
         reader = EventReader()
@@ -108,28 +112,24 @@ async def read_stream(response: Exchange, assembler: Assembler, listener: Listen
     reader, text, reasoning = EventReader(), assembler.text, assembler.reasoning
     content, read_at = response.content, 0.0
     sent_text = sent_reasoning = 0
-    try:
-        while True:
-            data, had, last_read_at = await content.readany(), sent_text + sent_reasoning, read_at
-            read_at = time.monotonic()
-            if content.total_bytes > LARGEST_STREAM:
-                raise _too_large(who, LARGEST_STREAM)
-            try:
-                assembler.read_events(reader.feed(data) if data else reader.close())
-            finally:  # what came before an error is still delivered
-                if len(reasoning) > sent_reasoning:
-                    fresh, sent_reasoning = reasoning[sent_reasoning:], len(reasoning)
-                    await listener("reasoning", _only_text(fresh))
-                if len(text) > sent_text:
-                    fresh, sent_text = text[sent_text:], len(text)
-                    await listener("text", _only_text(fresh))
-            if not data or reader.done or assembler.closed:
-                break
-            if sent_text + sent_reasoning - had > RACING * (read_at - last_read_at) and had > 20:
-                await response.let_data_gather(GATHER_SECONDS)
-    except BaseException:
-        listener.usage = assembler.usage()
-        raise
+    while True:
+        data, had, last_read_at = await content.readany(), sent_text + sent_reasoning, read_at
+        read_at = time.monotonic()
+        if content.total_bytes > LARGEST_STREAM:
+            raise _too_large(who, LARGEST_STREAM)
+        try:
+            assembler.read_events(reader.feed(data) if data else reader.close())
+        finally:  # what came before an error is still delivered
+            if len(reasoning) > sent_reasoning:
+                fresh, sent_reasoning = reasoning[sent_reasoning:], len(reasoning)
+                await listener("reasoning", _only_text(fresh))
+            if len(text) > sent_text:
+                fresh, sent_text = text[sent_text:], len(text)
+                await listener("text", _only_text(fresh))
+        if not data or reader.done or assembler.closed:
+            break
+        if sent_text + sent_reasoning - had > RACING * (read_at - last_read_at) and had > 20:
+            await response.let_data_gather(GATHER_SECONDS)
     if not reader.seen_data:
         read_whole(bytes(reader.other), assembler, who)
         return

@@ -38,7 +38,8 @@ class Account:
         self._counted, self._tokens, self._requests = since, 0, 0
         self._cost = 0.0
 
-    def admit(self, model: str) -> None:
+    def admit(self, model: str, *, again: bool = False) -> None:
+        """`again` is for a call that is already counted as in flight."""
         budget, fresh = self.budget, self._charges[self._counted :]
         self._counted += len(fresh)
         self._tokens += sum(usage.total_tokens for _, usage in fresh)
@@ -47,7 +48,7 @@ class Account:
             self._cost += self.price(model, fresh)
         spent = (
             ("tokens", self._tokens, budget.max_tokens),
-            ("requests", self._requests + self.in_flight, budget.max_requests),
+            ("requests", self._requests + self.in_flight - again, budget.max_requests),
             ("dollars", self._cost, budget.max_cost),
         )
         for unit, used, limit in spent:

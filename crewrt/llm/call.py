@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from crewrt import events, hooks
 from crewrt.errors import ContextWindowError, HookAborted, LLMCallBlockedError, LLMError
-from crewrt.llm.budgets import Account, admit
+from crewrt.llm.budgets import Account, accounts_of, admit
 from crewrt.llm.messages import Conversation, Listener, Message, Reply, Request, Schema, new_call_id
 from crewrt.llm.rates import Quota
 from crewrt.llm.retries import delay_after, is_the_models_fault
 from crewrt.llm.window import CHARACTERS_A_TOKEN, fit, size_of
 from crewrt.runtime.review import held_by, reviewed
-from crewrt.runtime.scope import Scope, TextKind
+from crewrt.runtime.scope import Scope, TextKind, current_scope
 from crewrt.runtime.step import Step, describe
 from crewrt.runtime.values import fingerprint_of
 from crewrt.usage import UsageMetrics, total_usage
@@ -177,6 +177,7 @@ class ModelCall(Step[Reply]):
                 self._charge_unfinished()
                 raise
             except ContextWindowError:
+                self._charge_unfinished()
                 size = size_of(request.messages)
                 if not policy.compacts or overflows == COMPACTIONS or size_of(fit(self.messages, size // 2)) >= size:
                     raise
@@ -209,6 +210,9 @@ class ModelCall(Step[Reply]):
 
     def _announce_retry(self, delay: float, reason: str) -> None:
         self._take_back()
+        if self.charges and self.run.has_budget:  # the failed attempts may have used it up
+            for account in (account for scope in self.lineage() for account in accounts_of(scope)):
+                account.admit(self.label, again=True)
         self._retries += 1
         if self.observed():
             self._emit(events.LLMCallRetryEvent, attempt=self._retries, delay=delay, error=reason)
@@ -307,6 +311,12 @@ class ModelCall(Step[Reply]):
 
     def _emit(self, cls: "type[events.BaseEvent]", **fields: Any) -> None:
         self.emit(cls, model=self.label, call_id=self.call_id, **fields)
+
+
+def bill_failure(usage: UsageMetrics | None) -> None:
+    """For a provider whose attempt has failed, to say what it cost all the same."""
+    if usage and isinstance(call := current_scope(), ModelCall):
+        call.usage = usage
 
 
 async def ask_aside(parent: Scope, key: str, llm: "LLM", messages: list[Message], output: Schema | None = None) -> str:

@@ -138,9 +138,6 @@ class Request:
 class Listener(Protocol):
     """Takes a reply as it arrives."""
 
-    usage: UsageMetrics | None
-    """Providers set it as soon as they know some, so that a cancelled call is still counted."""
-
     def __call__(self, kind: TextKind, texts: Sequence[str]) -> Awaitable[None]: ...
 
 
