@@ -1,13 +1,16 @@
 """A user's function or object as the model."""
 
-from collections.abc import AsyncIterable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterable, Coroutine, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from inspect import Parameter, isasyncgenfunction, signature
 from typing import Any
+from weakref import WeakValueDictionary
 
 from pydantic import BaseModel
 
 from crewrt.errors import LLMError
+from crewrt.llm.call import bill_failure
 from crewrt.llm.messages import Listener, Reply, Request, ToolCall
 from crewrt.llm.model import CustomLLM
 from crewrt.llm.registry import Vendor
@@ -16,23 +19,31 @@ from crewrt.usage import UsageMetrics
 
 _COUNTS = [name for name in UsageMetrics.model_fields if name != "estimated"]
 
+_meters: "WeakValueDictionary[int, Meter]" = WeakValueDictionary()
+"""One for each object, by its id, however many agents it was given to."""
+
 
 class CustomModel:
     def __init__(self, llm: CustomLLM, vendor: Vendor, model: str) -> None:
         target = llm.target
         self._function = getattr(target, "acall", None) or getattr(target, "call", target)
         self._parameters = signature(self._function).parameters
-        read_usage = getattr(target, "get_usage_metrics", None) or getattr(target, "get_token_usage_summary", None)
-        self._meter = Meter(read_usage, cumulative=not hasattr(target, "get_usage_metrics")) if read_usage else None
+        has_usage = getattr(target, "get_usage_metrics", None) or getattr(target, "get_token_usage_summary", None)
+        self._meter = _meters.setdefault(id(target), Meter(target)) if has_usage else None
 
-    async def complete(self, request: Request, listener: Listener | None) -> Reply:
-        if self._meter is None:
-            return await self._reply(request, listener)
-        before = await self._meter.begin()
-        try:
-            reply = await self._reply(request, listener)
-        finally:
-            usage = await self._meter.end(before)
+    def complete(self, request: Request, listener: Listener | None) -> Coroutine[Any, Any, Reply]:
+        return self._reply(request, listener) if self._meter is None else self._metered(self._meter, request, listener)
+
+    async def _metered(self, meter: "Meter", request: Request, listener: Listener | None) -> Reply:
+        with meter.in_use() as is_first:
+            if is_first:
+                await meter.start()
+            try:
+                reply = await self._reply(request, listener)
+            except BaseException:
+                bill_failure(await meter.read(failed=True))
+                raise
+            usage = await meter.read(failed=False)
         return replace(reply, usage=usage) if usage else reply
 
     async def _reply(self, request: Request, listener: Listener | None) -> Reply:
@@ -76,33 +87,42 @@ class CustomModel:
 class Meter:
     """Reads one call's usage from an object that reports either its last call or a running total."""
 
-    def __init__(self, read: Callable[[], Any], *, cumulative: bool) -> None:
-        self._read = read
-        self._cumulative = cumulative
+    def __init__(self, target: Any) -> None:
+        self._target = target  # held, so that no other object can take its id
+        self._read = getattr(target, "get_usage_metrics", None) or target.get_token_usage_summary
+        self._cumulative = not hasattr(target, "get_usage_metrics")
         self._seen: dict[str, int] = {}
-        self._in_flight = self._begun = 0
+        self._in_flight = 0
+        self._overlap = self._mixed = self._varies = False
 
-    async def begin(self) -> int | None:
-        """Return a ticket that tells `end` whether this call had the object to itself."""
-        alone = not self._in_flight
+    @contextmanager
+    def in_use(self) -> Iterator[bool]:
+        """Gives whether the object was idle. Counts that got mixed stay so until it is idle again."""
+        self._overlap = self._in_flight > 0
+        self._mixed &= self._overlap
         self._in_flight += 1
-        self._begun += 1
-        if alone:
-            self._seen = await self._counts()
-        return self._begun if alone else None
+        try:
+            yield not self._overlap
+        finally:
+            self._in_flight -= 1
 
-    async def end(self, ticket: int | None) -> UsageMetrics | None:
+    async def start(self) -> None:
+        self._seen = await self._counts()
+
+    async def read(self, *, failed: bool) -> UsageMetrics | None:
         """None when the counts can't be told apart from another call's, so that they are estimated instead."""
-        self._in_flight -= 1
         counts = await self._counts()
         seen, self._seen = self._seen, counts
-        requests = counts["successful_requests"]
-        self._cumulative |= requests > max(seen.get("successful_requests", 0), 1)
-        if self._cumulative:
-            grown = {name: count - seen.get(name, 0) for name, count in counts.items()}
-            if grown["successful_requests"] != 1 and ticket != self._begun:
-                return None
-            counts = grown if any(grown.values()) and min(grown.values()) >= 0 else counts
+        grown = {name: count - seen.get(name, 0) for name, count in counts.items()}
+        self._cumulative |= counts["successful_requests"] > max(seen.get("successful_requests", 0), 1)
+        self._varies |= counts != seen
+        if self._overlap:
+            # A total is clear while each call that ends has added one request. The last call could be any of them.
+            self._mixed |= failed or (grown["successful_requests"] != 1 if self._cumulative else self._varies)
+        if self._mixed or (failed and counts == seen):
+            return None
+        if self._cumulative and any(grown.values()) and min(grown.values()) >= 0:
+            counts = grown
         total = counts["total_tokens"] or counts["prompt_tokens"] + counts["completion_tokens"]
         counts = {**counts, "total_tokens": total, "successful_requests": counts["successful_requests"] or 1}
         return UsageMetrics.model_validate(counts) if total else None
