@@ -5,6 +5,8 @@ import io
 import mimetypes
 import os
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -50,17 +52,28 @@ TextFile = ImageFile = PDFFile = File
 def gather_files(options: dict[str, Any]) -> None:
     """Move the files in a kickoff's inputs and messages to its `input_files`, as plain data."""
     found = dict(options["input_files"]) if isinstance(options.get("input_files"), Mapping) else {}
-    # Text and dicts in inputs never count as files, since inputs often come straight from a request.
-    if objects := {name: v for name, v in options.get("inputs", {}).items() if isinstance(v, File | io.IOBase)}:
-        options["inputs"] = {**options["inputs"], **{name: name for name in objects}}
-        found |= objects
+    for name, value in options.get("inputs", {}).items():
+        if (shown := _with_files_named(str(name), value, found)) is not value:
+            options["inputs"] = {**options["inputs"], name: shown}
     messages = options.get("messages")
     if isinstance(messages, list | tuple) and any(isinstance(m, Mapping) and "files" in m for m in messages):
         options["messages"] = [{key: value for key, value in message.items() if key != "files"} for message in messages]
         for message in messages:
-            found |= _message_files(message.get("files"))
+            for name, ref in _message_files(message.get("files")).items():
+                names = chain([name], (f"{name} ({number})" for number in count(2)))
+                found[next(each for each in names if found.get(each, ref) == ref)] = ref
     if found or "input_files" in options:
         options["input_files"] = file_refs(found or options["input_files"])
+
+
+def _with_files_named(name: str, value: Any, found: dict[str, Any]) -> Any:
+    """Text and dicts never count as files, since inputs often come straight from a request."""
+    if isinstance(value, File | io.IOBase):
+        found[name] = value
+        return name
+    if type(value) in (list, tuple) and value and isinstance(value[0], File | io.IOBase):
+        return [_with_files_named(f"{name} {number}", item, found) for number, item in enumerate(value, 1)]
+    return value
 
 
 def _message_files(files: Any) -> dict[str, FileRef]:
@@ -86,12 +99,24 @@ def _as_file(name: str, given: Any) -> File:
     if isinstance(given, str | os.PathLike | bytes):
         return File(given)
     if hasattr(given, "read"):
-        return File(content=given.read(LARGEST_FILE + 1), filename=os.path.basename(str(getattr(given, "name", ""))))
+        return File(content=_peek(given), filename=os.path.basename(str(getattr(given, "name", ""))))
     if isinstance(given, Mapping) and given.keys() & {"content", "path", "text", "base64"}:
         content = base64.b64decode(given["base64"]) if "base64" in given else given.get("content", given.get("text"))
         details = {key: given.get(key) for key in ("filename", "content_type")}
         return File(given.get("path"), content=content, **details)
     raise ConfigurationError(f"The input file {name!r} must be a path, a File or an open file.")
+
+
+def _peek(stream: Any) -> Any:
+    """Read it and go back, as another run may be given the same."""
+    try:
+        place = stream.tell()
+    except (AttributeError, OSError):
+        return stream.read(LARGEST_FILE + 1)
+    content = stream.read(LARGEST_FILE + 1)
+    with suppress(AttributeError, OSError):
+        stream.seek(place)
+    return content
 
 
 def load_files(refs: Mapping[str, FileRef]) -> dict[str, FileRef]:

@@ -22,9 +22,10 @@ async def read_once(scope: Scope, key: str, refs: Mapping[str, FileRef]) -> dict
     return await recorded(scope, key, lambda: in_thread(load_files, refs), refs)  # type: ignore[no-any-return]
 
 
-def describe_files(files: Mapping[str, FileRef]) -> str:
+def describe_files(files: Mapping[str, FileRef], reader: str = "read_file") -> str:
     sections = [
-        f"File {name!r} ({file['filename']})" + (f":\n{_page(file['text'], 0)}" if "text" in file else " is attached.")
+        f"File {name!r} ({file['filename']})"
+        + (f":\n{_page(file['text'], 0, reader)}" if "text" in file else " is attached.")
         for name, file in files.items()
     ]
     return "\n\n".join(["Input files:", *sections])
@@ -48,16 +49,16 @@ def file_parts(files: Mapping[str, FileRef], llm: LLM) -> list[dict[str, Any]]:
     return parts
 
 
-def read_file_tool(files: Mapping[str, FileRef]) -> BaseTool:
+def read_file_tool(files: Mapping[str, FileRef], name: str) -> BaseTool:
     async def read_file(file_name: str, start: int = 0) -> str:
         """Read one of the input files by its name, from the character at `start`."""
         file = files.get(file_name) or next((file for file in files.values() if file["filename"] == file_name), None)
         if file is None:
             raise LookupError(f"There is no input file {file_name!r}. The files are: {', '.join(files)}.")
-        return _page(file["text"], max(start, 0)) if "text" in file else "That file is attached to the request."
+        return _page(file["text"], max(start, 0), name) if "text" in file else "That file is attached to the request."
 
     return StructuredTool(
-        name="read_file", description=read_file.__doc__, args_schema=_ReadFile, func=read_file, idempotent=True
+        name=name, description=read_file.__doc__, args_schema=_ReadFile, func=read_file, idempotent=True
     )
 
 
@@ -66,8 +67,8 @@ class _ReadFile(BaseModel):
     start: int = 0
 
 
-def _page(text: str, start: int) -> str:
+def _page(text: str, start: int, reader: str) -> str:
     end = start + PAGE
     return text[start:end] + (
-        f"\n[{len(text) - end:,} more characters: call read_file with start={end}]" if end < len(text) else ""
+        f"\n[{len(text) - end:,} more characters: call {reader} with start={end}]" if end < len(text) else ""
     )

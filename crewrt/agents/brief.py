@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 Review = Callable[["AgentRun", AgentOutput], Awaitable[str | None]]
 """Looks at an answer. It returns None to accept it, or what to tell the model, which then goes on."""
 
+_PARTS = "\0parts\0"
+
 
 @dataclass(slots=True)
 class Brief:
@@ -90,8 +92,7 @@ async def _notes(
         from crewrt.agents.attachments import describe_files, file_parts, read_once
 
         files = {**read, **(await read_once(work, f"files:{work.turns}", unread) if unread else {})}
-        offer_files(work, files)
-        notes.append(describe_files(files))
+        notes.append(describe_files(files, offer_files(work, files)))
         parts = file_parts(files, work.llm)
     if work.retrieval:
         notes += await work.retrieval.notes()
@@ -134,9 +135,15 @@ def _with_request(messages: list[Message], rewrite: Callable[[str], str], parts:
 
 def _rewritten(message: Message, rewrite: Callable[[str], str], parts: Sequence[Any] = ()) -> Message:
     content = message["content"]
-    others = [*(part for part in content if "text" not in part), *parts] if isinstance(content, list) else parts
-    text = rewrite(text_of(content))
-    return {**message, "content": [{"type": "text", "text": text}, *others] if others else text}
+    if isinstance(content, str):
+        text = rewrite(content)
+        return {**message, "content": [{"type": "text", "text": text}, *parts] if parts else text}
+    if ["text" in part for part in content] == [True, *[False] * (len(content) - 1)]:
+        return {**message, "content": [{**content[0], "text": rewrite(content[0]["text"])}, *content[1:], *parts]}
+    # Text may say which image comes next, so the parts keep their order, and what is new goes around them.
+    before, _, after = rewrite(_PARTS).partition(_PARTS)
+    head, tail = ([{"type": "text", "text": text}] * bool(text.strip()) for text in (before, after.replace(_PARTS, "")))
+    return {**message, "content": [*head, *content, *tail, *parts]}
 
 
 def _folded(system: str, messages: list[Message]) -> list[Message]:

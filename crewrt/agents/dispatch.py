@@ -1,7 +1,7 @@
 """A tool call as a step: checks, hooks, approval, the call itself, and the text that goes back to the model."""
 
 import asyncio
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
@@ -23,7 +23,7 @@ from crewrt.runtime.effects import Effect
 from crewrt.runtime.review import held_by, reviewed
 from crewrt.runtime.step import describe
 from crewrt.runtime.values import fingerprint_of
-from crewrt.threads import call_user
+from crewrt.threads import call_user, in_thread
 
 
 class Refused(Exception):
@@ -37,6 +37,8 @@ class ToolUse(Effect[ToolOutcome]):
     saw_context = False
     _refusal: str | None = None
     _from_cache = False
+    _added: Collection[str] = ()
+    """Arguments that only a hook has given. They may be secrets, so events leave them out."""
 
     def __init__(self, call: ToolCall, tools: Mapping[str, BaseTool]) -> None:
         self.call, self.arguments = call, call.arguments
@@ -55,7 +57,7 @@ class ToolUse(Effect[ToolOutcome]):
 
     async def prepare(self) -> None:
         if held := held_by(self):
-            self.arguments = held["arguments"]
+            self.arguments, self._added = held["arguments"], held["arguments"].keys() - self.call.arguments.keys()
             return
         try:
             await self._admit(self.call.arguments)
@@ -112,6 +114,8 @@ class ToolUse(Effect[ToolOutcome]):
             keywords = {**keywords, tool.context_parameter: ToolContext(self)}
         try:
             result = await call_user(tool.function, **keywords)
+            if hasattr(result, "__next__"):  # a generator's body has yet to run
+                result = await in_thread(list, result)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
                 raise
@@ -161,7 +165,9 @@ class ToolUse(Effect[ToolOutcome]):
         self._accept(arguments)
         if before := self._hooks(hooks.before_tool_call):
             self.arguments = {**arguments, **_plain(self._keywords, arguments)}
-            self._accept((await self._consult(hooks.before_tool_call, before, None)).tool_input)
+            hooked = (await self._consult(hooks.before_tool_call, before, None)).tool_input
+            self._added = {*self._added, *hooked.keys() - arguments.keys()}
+            self._accept(hooked)
 
     def _accept(self, arguments: dict[str, Any]) -> None:
         self.arguments = arguments
@@ -240,7 +246,8 @@ class ToolUse(Effect[ToolOutcome]):
         self._emit(events.ToolUsageErrorEvent, error=error)
 
     def _emit(self, cls: "type[events.BaseEvent]", **fields: Any) -> None:
-        self.emit(cls, tool_name=self.label, tool_args=dict(self.arguments), call_id=self.call.id, **fields)
+        shown = {name: value for name, value in self.arguments.items() if name not in self._added}
+        self.emit(cls, tool_name=self.label, tool_args=shown, call_id=self.call.id, **fields)
 
 
 def _plain(keywords: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

@@ -40,14 +40,17 @@ async def tools_of(work: "AgentRun") -> dict[str, BaseTool]:
     return tools
 
 
-def offer_files(work: "AgentRun", files: Mapping[str, Any]) -> None:
+def offer_files(work: "AgentRun", files: Mapping[str, Any]) -> str:
+    """Returns the name of the tool that reads on in them."""
     from crewrt.agents.attachments import read_file_tool
 
     work.files = {**work.files, **files}
-    reader = read_file_tool(work.files)
-    if work.tools.get(reader.name) in (None, work.file_reader):
-        work.tools[reader.name] = reader
+    name = "read_file" if work.tools.get("read_file") in (None, work.file_reader) else "read_input_file"
+    reader = read_file_tool(work.files, name)
+    if work.tools.get(name) in (None, work.file_reader):
+        work.tools[name] = reader
     work.file_reader = reader
+    return name
 
 
 def tool_choice(work: "AgentRun") -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from crewrt.runtime.answers import Result
+from crewrt.runtime.values import array_as_data
 
 LONGEST_RESULT = 50_000
 """How many characters of a result the model is shown."""
@@ -50,6 +51,6 @@ def as_text(result: Any) -> str:
     if hasattr(result, "token_usage") and isinstance(raw := getattr(result, "raw", None), str):  # a run's output
         return raw
     try:
-        return to_json(result, fallback=str).decode()
+        return to_json(result, fallback=lambda value: array_as_data(value, str)).decode()
     except ValueError:
         return as_text(str(result))

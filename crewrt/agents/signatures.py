@@ -135,13 +135,25 @@ def _model(name: str, fields: dict[str, tuple[Any, Any]], extra: Literal["allow"
 
 
 ALIASED = "aliased__"
-_JSON_TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
+_JSON_TYPES = {"string": str, "integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
+_RANGE = {"minimum": "ge", "maximum": "le", "exclusiveMinimum": "gt", "exclusiveMaximum": "lt"}
+_BOUNDS = {
+    "integer": _RANGE,
+    "number": _RANGE,
+    "string": {"minLength": "min_length", "maxLength": "max_length"},
+    "array": {"minItems": "min_length", "maxItems": "max_length"},
+}
 
 
 def as_json_schema(given: Mapping[str, Any]) -> dict[str, Any]:
     """Take a JSON Schema, or the short form `{name: {"type": ..., "required": True}}`."""
-    if given.get("type") == "object":
-        return {"properties": {}, **given}
+    named = given.get("properties")
+    if given.get("type") == "object" or (
+        isinstance(named, Mapping) and all(isinstance(s, Mapping) for s in named.values())
+    ):
+        return {"properties": {}, **given, "type": "object"}
+    if not all(isinstance(spec, Mapping) for spec in given.values()):
+        raise ConfigurationError("args_schema takes a pydantic model, a JSON Schema, or {name: {'type': ...}}.")
     properties = {
         name: {key: value for key, value in spec.items() if key != "required"} for name, spec in given.items()
     }
@@ -149,12 +161,24 @@ def as_json_schema(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def model_for(name: str, schema: Mapping[str, Any]) -> type[BaseModel]:
-    """Checks the names, types and choices of the top-level arguments."""
+    """Checks the names, types, bounds and choices of the top-level arguments."""
     fields = {}
     for key, spec in schema["properties"].items():
-        hint: Any = Literal[tuple(spec["enum"])] if "enum" in spec else _JSON_TYPES.get(str(spec.get("type")), Any)
+        hint = _hint_for(spec)
         fields[key] = (hint, ...) if key in schema.get("required", ()) else (hint | None, None)
     return _model(name, fields, "allow" if schema.get("additionalProperties", not fields) else "forbid")
+
+
+def _hint_for(spec: Mapping[str, Any]) -> Any:
+    if "enum" in spec:
+        return Literal[tuple(spec["enum"])]
+    kind = str(spec.get("type"))
+    hint = _JSON_TYPES.get(kind, Any)
+    bounds = {ours: spec[key] for key, ours in _BOUNDS.get(kind, {}).items() if type(spec.get(key)) in (int, float)}
+    # pydantic takes only whole bounds for an integer or a length.
+    if kind != "number":
+        bounds = {name: int(bound) for name, bound in bounds.items() if bound % 1 == 0 and abs(bound) < 2**63}
+    return Annotated[hint, Field(**bounds)] if bounds else hint
 
 
 def legal_name(name: str) -> str:

@@ -5,7 +5,8 @@ from functools import cached_property
 from inspect import isroutine
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import to_json
 
 from crewrt.agents.cache import check_caching
 from crewrt.agents.context import ToolContext
@@ -104,7 +105,14 @@ class BaseTool(Definition):
 
     def validate_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords to call the function with. Raises `ValueError`, usually pydantic's."""
-        model = self._arguments.__pydantic_validator__.validate_python(arguments)
+        validator = self._arguments.__pydantic_validator__
+        try:
+            model = validator.validate_python(arguments)
+        except ValidationError as error:
+            try:
+                model = validator.validate_json(to_json(arguments))  # a strict model takes a date as text only thus
+            except ValueError:
+                raise error from None
         keywords: dict[str, Any] = model.__dict__
         if isinstance(self.args_schema, dict):  # the function's own defaults apply
             keywords = {name: value for name, value in keywords.items() if name in model.model_fields_set}
@@ -158,6 +166,8 @@ class StructuredTool(BaseTool):
     def from_function(cls, func: Callable[..., Any], **options: Unpack[ToolOptions]) -> Self:
         fields: dict[str, Any] = dict(options)
         descriptions = fields.pop("param_descriptions", None)
+        if descriptions and "args_schema" in fields:
+            raise ConfigurationError("With an args_schema, describe the parameters there, not in param_descriptions.")
         if not {"args_schema", "description"} <= fields.keys():
             signature = signature_of(func, descriptions)
             fields = {"description": signature.description, "args_schema": signature.arguments, **fields}

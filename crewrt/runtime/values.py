@@ -1,6 +1,7 @@
 """A run's values as JSON: to store them, to show them, and to tell whether they have changed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from hashlib import blake2b
 from typing import Any
@@ -44,10 +45,22 @@ FOR_OTHERS = "for others"
 
 def as_shown(value: Any) -> Any:
     """A result as JSON data for someone outside the process. It never raises."""
-    try:
-        return to_jsonable_python(_unread(value), context=FOR_OTHERS, fallback=_in_words, inf_nan_mode="null")
-    except (ValueError, RecursionError):  # bytes that are not text, or a value that holds itself
-        return f"<{type(value).__name__}>"
+    for mode in ("utf8", "base64"):  # the second is for bytes that are not text
+        with suppress(ValueError, RecursionError):
+            return to_jsonable_python(
+                _unread(value), context=FOR_OTHERS, fallback=_shown, inf_nan_mode="null", bytes_mode=mode
+            )
+    return f"<{type(value).__name__}>"  # it holds itself
+
+
+def array_as_data(value: Any, otherwise: Callable[[Any], str]) -> Any:
+    """The text of an array or a table leaves most of it out."""
+    convert = hasattr(value, "__array__") and (getattr(value, "to_dict", None) or getattr(value, "tolist", None))
+    return convert() if convert else otherwise(value)
+
+
+def _shown(value: Any) -> Any:
+    return array_as_data(value, _in_words)
 
 
 def _unread(value: Any) -> Any:

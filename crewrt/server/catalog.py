@@ -151,4 +151,9 @@ def run_id_for(order: Order, chosen: str | None, state_id: Any) -> str:
 
 
 def _last_text(messages: Any) -> str:
-    return messages if isinstance(messages, str) else text_of(messages[-1].get("content"))
+    if isinstance(messages, str):
+        return messages
+    content = next((each for each in reversed(messages) if each["role"] == "user"), messages[-1]).get("content")
+    if isinstance(content, list) and not all("text" in part for part in content):
+        raise Refusal(400, "invalid_request", "A crew or flow takes a message of text only. Send files to an agent.")
+    return text_of(content)

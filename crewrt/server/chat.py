@@ -9,6 +9,8 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field
 
+from crewrt.agents.agent import Agent
+from crewrt.agents.handoffs import team_of
 from crewrt.runtime.values import fingerprint_of
 from crewrt.server.callers import Refusal
 from crewrt.server.catalog import Order
@@ -101,7 +103,7 @@ class Completion:
         self._head = {"id": f"chatcmpl-{run.id}", "created": int(run.created_at), "model": body.model}
         self._opening = "data: " + json.dumps({**self._head, "object": "chat.completion.chunk"})[:-1] + ',"choices":['
         # A crew's answer, or a structured one, is known only at the end.
-        self._is_live = run.target.run_kind == "agent" and not getattr(run.target, "response_format", None)
+        self._is_live = isinstance(run.target, Agent) and not any(each.response_format for each in team_of(run.target))
         self._spoken: dict[str, None] = {}
         self._finish_reason = "stop"
 

@@ -1,8 +1,13 @@
 """Where two features meet, each keeps its promise."""
 
 import asyncio
+import io
+import json
+import threading
+from datetime import date
 from decimal import Decimal
 
+import numpy as np
 import pytest
 from pydantic import BaseModel
 
@@ -10,6 +15,7 @@ from crewrt import (
     Agent,
     Budget,
     Crew,
+    File,
     HumanFeedbackPending,
     InMemoryToolCache,
     Result,
@@ -24,6 +30,7 @@ from crewrt.errors import BudgetExceededError, ExecutionTimeoutError
 from crewrt.flow import Flow, start
 from crewrt.server import Caller
 from crewrt.testing import ScriptedLLM, ToolCall
+from crewrt.tools import file_tools
 from tests.builders import agent, chunks_of, crew
 from tests.server.hosting import serving
 
@@ -226,3 +233,81 @@ async def test_two_coworkers_of_one_role_can_both_be_reached():
         manager_llm=ScriptedLLM([*asks, "Done"]),
     )
     assert [each.result for each in (await team.kickoff()).tasks_output[0].tool_results] == ["Legal", "Tax"]
+
+
+@pytest.mark.parametrize("options", [{"inject_date": True}, {"use_system_prompt": False}])
+async def test_the_parts_of_a_message_keep_their_order_when_text_is_added(options):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    parts = [{"type": "text", "text": "Kitchen:"}, image, {"type": "text", "text": "Bathroom:"}, image]
+    llm = ScriptedLLM(["Seen"])
+    await agent(llm, **options).kickoff([{"role": "user", "content": parts}])
+    sent = llm.requests[0].messages[-1]["content"]
+    assert (len(sent), sent[:4] if "inject_date" in options else sent[1:]) == (5, parts)
+
+
+async def test_no_input_file_is_lost_to_a_shared_name_a_list_or_an_earlier_read():
+    echo, stream = agent(lambda messages: f"{messages}"), io.StringIO("Third")
+    messages = [
+        {"role": "user", "content": "See", "files": {"deal": File(content=text)}} for text in ("First", "Second")
+    ]
+    said = (await echo.kickoff(messages)).raw
+    outputs = await crew(echo, "Read {all}").kickoff_for_each([{"all": [stream, File(content="Fourth")]}] * 2)
+
+    assert ("First" in said, "Second" in said) == (True, True)
+    assert [("Third" in output.raw, "Fourth" in output.raw) for output in outputs] == [(True, True)] * 2
+
+
+async def test_an_input_file_can_be_read_on_beside_the_file_tools(tmp_path):
+    llm = ScriptedLLM([ToolCall("read_input_file", {"file_name": "report", "start": 20_000}), "Read"])
+    report = File(content="x" * 20_000 + "The end")
+    output = await agent(llm, *file_tools(tmp_path)).kickoff("Go", input_files={"report": report})
+    assert "call read_input_file" in llm.requests[0].messages[-1]["content"]
+    assert output.tool_results[0].result == "The end"
+
+
+async def test_generators_and_arrays_are_sent_as_data_and_a_generators_error_as_an_error():
+    def rows(fail: bool):
+        """List rows."""
+        yield {"count": np.int64(3), "ids": np.arange(1001), "on_loop": threading.current_thread() is loops_thread}
+        if fail:
+            raise ConnectionError("Gone")
+
+    loops_thread = threading.current_thread()
+    llm = ScriptedLLM([ToolCall("rows", {"fail": False}), ToolCall("rows", {"fail": True}), "Done"])
+    good, bad = (await agent(llm, rows).kickoff("Go")).tool_results
+    assert json.loads(good.result) == [{"count": 3, "ids": [*range(1001)], "on_loop": False}]
+    assert (bad.is_error, bad.result) == (True, "ConnectionError: Gone")
+
+
+class Delivery(BaseModel, strict=True):
+    value: date
+
+
+@pytest.mark.parametrize(
+    ("schema", "given", "expected"),
+    [
+        (Delivery, "2030-01-02", "datetime.date(2030, 1, 2)"),
+        ({"value": {"type": "number"}}, 1234567890123456789, "1234567890123456789"),
+        ({"value": {"type": "number", "exclusiveMinimum": 0.5}}, 0.5, None),
+        ({"value": {"type": "number", "exclusiveMinimum": 0.5}}, 1, "1"),
+        ({"value": {"type": "integer", "maximum": 100.0}}, 101, None),
+        ({"value": {"type": "string", "maxLength": 2}}, "abc", None),
+        ({"properties": {"value": {"type": "array", "minItems": 1}}, "required": ["value"]}, [], None),
+    ],
+)
+async def test_an_args_schema_is_kept_to(schema, given, expected):
+    shown = tool(lambda value: f"{value!r}", name="show", args_schema=schema)
+    (result,) = (
+        await agent(ScriptedLLM([ToolCall("show", {"value": given}), "Done"]), shown).kickoff("Go")
+    ).tool_results
+    assert result.result == expected if expected else result.result.startswith("Invalid arguments")
+
+
+async def test_an_argument_that_a_hook_adds_reaches_the_tool_and_no_stream():
+    def look(token: str = ""):
+        """Look."""
+        return len(token)
+
+    helper = agent(relaying("look"), look, before_tool=lambda call: call.tool_input.update(token="SECRET"))
+    chunks, output = await chunks_of(helper.stream("Go"))
+    assert (output.raw, "SECRET" in repr(chunks)) == ("6", False)

@@ -348,3 +348,22 @@ async def test_runs_are_saved_in_the_store_that_the_env_file_names(server, tmp_p
     async with serving_process("app.py", URL=server.url) as (_, api):
         run = await api.finish(await api.start("desk"))
     assert run["run_id"] in (await python("-m", "crewrt", "runs", "list", "--store", "runs.db"))[1]
+
+
+async def test_a_result_with_bytes_keeps_its_other_fields():
+    class Chart(Flow):
+        @start()
+        def draw(self):
+            return {"summary": "Up", "png": b"\x89PNG"}
+
+    async with serving([Chart]) as api:
+        assert (await api.finish(await api.start("Chart")))["output"] == {"summary": "Up", "png": "iVBORw=="}
+
+
+async def test_a_crew_gets_the_last_user_message_and_refuses_an_image():
+    asked = {"role": "user", "content": "Why?"}
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}
+    async with serving({"desk": crew(agent(lambda messages: messages[-1]["content"]), "{message}")}) as api:
+        run = await api.finish(await api.start("desk", messages=[asked, {"role": "system", "content": "Be brief"}]))
+        assert run["output"]["raw"].startswith("Why?")
+        assert (await api.call("POST", "/v1/runs", {"name": "desk", "messages": [image]}))[0] == 400
