@@ -55,6 +55,8 @@ class AgentRun(Step[AgentOutput]):
     file_reader: BaseTool | None = None
     calls_before = 0
     """How many tool calls had been made when the speaker took over."""
+    _follow_ups = 0
+    """The user messages that have been added since the request."""
     _holds_text = _holds_loop = False
     unrun_calls: Sequence[ToolCall] = ()
     _deadlines: Sequence[asyncio.Timeout] = ()
@@ -166,7 +168,7 @@ class AgentRun(Step[AgentOutput]):
 
     async def _demand_answer(self) -> tuple[str, StopReason] | None:
         if self.history[-1]["role"] == "tool":
-            self._say({"role": "user", "content": prompts.ANSWER_NOW})
+            self._follow_up(prompts.ANSWER_NOW)
         return answer_in(self, await self.call_model(with_tools=False), "max_iter")
 
     def open_stage(self) -> "Stage":
@@ -197,7 +199,9 @@ class AgentRun(Step[AgentOutput]):
             self.calls_before = len(self.tool_results)
         if self.agent not in self._briefed and not is_answered:
             self._briefed.append(self.agent)
-            self.history += await for_new_speaker(self, system)
+            notes = await for_new_speaker(self, system)
+            self.history += notes
+            self._follow_ups += len(notes)
         self._converse(system)
 
     def _converse(self, system: str) -> None:
@@ -209,6 +213,10 @@ class AgentRun(Step[AgentOutput]):
         self.history.append(message)
         self.conversation.messages.append(message)
 
+    def _follow_up(self, text: str) -> None:
+        self._follow_ups += 1
+        self._say({"role": "user", "content": text})
+
     async def call_model(self, *, with_tools: bool, chooser: LLM | None = None) -> Reply:
         """A `chooser` only picks tools: its words are neither streamed nor taken as the answer."""
         if self._holds_loop:
@@ -219,7 +227,7 @@ class AgentRun(Step[AgentOutput]):
             give_up(self, f"had no accepted answer after max_turns={self.turns}. Raise it.")
         specs = [tool.spec for tool in self.tools.values()]
         call = self._speaker = ModelCall(chooser or self.llm, self.conversation, specs, self.policy)
-        call.iteration, call.aside = self.turns, chooser is not None
+        call.iteration, call.aside, call.follow_ups = self.turns, chooser is not None, self._follow_ups
         if self.tools:
             call.tool_choice = equipment.tool_choice(self) if with_tools else "none"
             call.parallel_tool_calls = equipment.parallel_calls(self)
@@ -285,7 +293,7 @@ class AgentRun(Step[AgentOutput]):
     def send_back(self, objection: str) -> None:
         if self.readers and not self._speaker.withheld and not self.replayed:
             self._speaker.withdraw()
-        self._say({"role": "user", "content": objection})
+        self._follow_up(objection)
 
     def _step_callbacks(self) -> list[Any]:
         own, crews = self.agent.step_callback, getattr(self.cast.crew, "step_callback", None)

@@ -12,7 +12,7 @@ from crewrt.llm.budgets import Account, accounts_of, admit
 from crewrt.llm.messages import Conversation, Listener, Message, Reply, Request, Schema, new_call_id
 from crewrt.llm.rates import Quota
 from crewrt.llm.retries import delay_after, is_the_models_fault
-from crewrt.llm.window import CHARACTERS_A_TOKEN, fit, size_of
+from crewrt.llm.window import CHARACTERS_A_TOKEN, fit, room_in, size_of
 from crewrt.runtime.review import held_by, reviewed
 from crewrt.runtime.scope import Scope, TextKind, current_scope
 from crewrt.runtime.step import Step, describe
@@ -52,6 +52,8 @@ class ModelCall(Step[Reply]):
     aside = False
     """Its text is no part of the answer, so it is not streamed."""
     iteration = 0
+    follow_ups = 0
+    """How many of the last user messages are the runtime's own, and follow the current request."""
     usage: UsageMetrics | None = None
     """What the provider has reported of the attempt in progress."""
 
@@ -179,7 +181,7 @@ class ModelCall(Step[Reply]):
             except ContextWindowError:
                 self._charge_unfinished()
                 size = size_of(request.messages)
-                if not policy.compacts or overflows == COMPACTIONS or size_of(fit(self.messages, size // 2)) >= size:
+                if not policy.compacts or overflows == COMPACTIONS or size_of(self._fit(size // 2)) >= size:
                     raise
                 overflows += 1
                 policy.room, delay, reason = size // 2, 0.0, "The request was too long, so it is being shortened."
@@ -225,11 +227,15 @@ class ModelCall(Step[Reply]):
     def _fitted(self) -> list[Message]:
         room, window = self.policy.room, self.llm.context_window
         if window and self.policy.compacts:
-            # Text varies in how it packs into tokens, so a tenth of the window is left free.
-            tokens = window * 0.9 - (self.llm.max_tokens or window / 4)
-            declared = int(tokens * CHARACTERS_A_TOKEN) - size_of((), self.tools)
+            declared = room_in(window, self.llm.max_tokens) - size_of((), self.tools)
             room = min(room or declared, declared)
-        return self.messages if room is None else fit(self.messages, room)
+        return self.messages if room is None else self._fit(room)
+
+    def _fit(self, room: int) -> list[Message]:
+        given, added = self.conversation.messages, 0
+        if len(self.messages) > len(given):  # a hook may have put a reminder of its own after the request
+            added = max(_users_in(self.messages) - _users_in(given), 0)
+        return fit(self.messages, room, self.follow_ups + added)
 
     async def _review(self, hook: hooks.Hook, reply: Reply) -> Reply:
         try:
@@ -324,6 +330,10 @@ async def ask_aside(parent: Scope, key: str, llm: "LLM", messages: list[Message]
     call = ModelCall(llm, Conversation(messages))
     call.output, call.aside = output, True
     return (await call.perform(parent, key)).text
+
+
+def _users_in(messages: list[Message]) -> int:
+    return sum(message["role"] == "user" for message in messages)
 
 
 def _digest(schema: Schema) -> str:

@@ -17,6 +17,7 @@ from crewrt.llm.call import ModelCall
 from crewrt.llm.messages import Conversation, Provider, Reply, Schema, as_messages
 from crewrt.llm.rates import Quota, RateLimiter
 from crewrt.llm.schemas import schema_of
+from crewrt.llm.window import SHORTEST_CUT, room_in
 from crewrt.runtime.blocking import block_on
 from crewrt.runtime.jobs import outcome, start
 from crewrt.runtime.scope import host_scope
@@ -99,10 +100,19 @@ class LLM(Definition):
         ]
 
     @model_validator(mode="after")
-    def _check_prefix(self) -> Self:
+    def _check_settings(self) -> Self:
+        self._check_room()
         if self.model not in registry.registered:
             resolve_name(self.route()[0].provider)  # imports it now, not later on a busy event loop
         return self
+
+    def _check_room(self) -> None:
+        if self.context_window and self.max_tokens and room_in(self.context_window, self.max_tokens) < SHORTEST_CUT:
+            raise ConfigurationError(
+                f"max_tokens={self.max_tokens} leaves no room for a request in the "
+                f"context_window={self.context_window} of {self.model!r}, which holds both, with a tenth to spare. "
+                "Lower max_tokens, or leave it out."
+            )
 
     def route(self) -> tuple[registry.Vendor, str]:
         vendor, name = registry.route(self.model, has_base_url=bool(self.base_url) or self._suits_openai_url())

@@ -1,7 +1,7 @@
 """Make a request fit a context window, without changing the conversation that it comes from."""
 
-from collections.abc import Sequence
-from itertools import accumulate, compress, count
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain, compress, count, islice
 from operator import itemgetter
 
 from crewrt.llm.messages import Message, Schema, text_of
@@ -20,42 +20,74 @@ def clip(text: str, limit: int) -> str:
     return text[: kept - kept // 3] + marker + text[len(text) - kept // 3 :]
 
 
+def room_in(window: int, max_tokens: int | None) -> int:
+    """The characters left for a request. Text varies in how it packs into tokens, so a tenth of the window is free."""
+    return int((window * 0.9 - (max_tokens or window / 4)) * CHARACTERS_A_TOKEN)
+
+
 def size_of(messages: Sequence[Message], tools: Sequence[Schema] = ()) -> int:
     """In characters."""
     return sum(map(_size, messages)) + sum(tool.derive(_schema_size) for tool in tools)
 
 
-def fit(messages: list[Message], limit: int) -> list[Message]:
-    """Shorten the longest messages first. If that is not enough, drop the oldest turns, each call with its results."""
+def fit(messages: list[Message], limit: int, follow_ups: int = 0) -> list[Message]:
+    """Shorten the longest messages first, then drop the oldest turns, and only then cut the current request.
+
+    That request is a user's message with the `follow_ups` that have come after it, such as a guardrail's feedback.
+    """
     if all(size <= limit for size in accumulate(map(_size, reversed(messages)))):
         return messages
-    kept = _without_oldest(messages, limit)
-    lengths = sorted(len(text_of(message["content"])) for message in kept if message["role"] != "system")
-    room = limit - size_of(kept) + sum(lengths)
-    cap = SHORTEST_CUT
-    for index, length in enumerate(lengths):  # the one cap that uses up the room
+    roles = list(map(itemgetter("role"), messages))
+    backwards = range(len(roles) - 1, -1, -1)
+    request = set(islice((index for index in backwards if roles[index] == "user"), follow_ups + 1))
+    latest = next(index for index in backwards if roles[index] != "tool")
+    kept = {*compress(count(), map("system".__eq__, roles)), *range(latest, len(roles))}
+    if roles[0] == "user":  # with no system role, the instructions are in it
+        kept.add(0)
+    kept -= request
+    asked = [messages[index] for index in request]
+    room, share = limit - _least_size(messages, kept), size_of(asked)
+    # With no room for even a stub of it, a cut would not help. The provider may yet take the request whole.
+    is_cut = SHORTEST_CUT <= room < share
+    if is_cut:
+        share = room // 2  # the rest is for the work on it so far
+    first = [roles.index("user")] if request and not is_cut else []
+    turns = chain([first], _turns_from_the_end(roles, min(request) if is_cut else 0))
+    room -= share
+    for turn in turns:
+        fresh = set(turn) - kept - request
+        if (room := room - _least_size(messages, fresh)) < 0:
+            break
+        kept |= fresh
+    others = [messages[index] for index in kept]
+    own_cap = _cap(asked, max(share, limit - size_of(others))) if is_cut else share
+    cap = _cap(others, limit - size_of([_shortened(message, own_cap) for message in asked]))
+    return [_shortened(messages[index], own_cap if index in request else cap) for index in sorted(kept | request)]
+
+
+def _turns_from_the_end(roles: list[str], oldest: int) -> Iterable[Iterable[int]]:
+    """Each call with its results. Only as many are read as fit, so the cost is the window's."""
+    end = len(roles)
+    for index in range(end - 1, oldest - 1, -1):
+        if roles[index] != "tool":
+            yield range(index, end)
+            end = index
+
+
+def _least_size(messages: list[Message], indexes: Iterable[int]) -> int:
+    return size_of([_shortened(messages[index], SHORTEST_CUT) for index in indexes])
+
+
+def _cap(messages: list[Message], limit: int) -> int:
+    """The one length to cut them to that uses up the room."""
+    lengths = sorted(len(text_of(message["content"])) for message in messages if message["role"] != "system")
+    room, cap = limit - size_of(messages) + sum(lengths), SHORTEST_CUT
+    for index, length in enumerate(lengths):
         cap = max(room // (len(lengths) - index), SHORTEST_CUT)
         if length > cap:
             break
         room -= length
-    return [_shortened(message, cap) for message in kept]
-
-
-def _without_oldest(messages: list[Message], limit: int) -> list[Message]:
-    """The system prompt, the first and the last request, and the latest turn always stay."""
-    roles = list(map(itemgetter("role"), messages))
-    backwards = range(len(roles) - 1, -1, -1)
-    users = [roles.index("user"), len(roles) - 1 - roles[::-1].index("user")] if "user" in roles else []
-    latest = next(index for index in backwards if roles[index] != "tool")
-    kept = {*users, *compress(count(), map("system".__eq__, roles)), *range(latest, len(roles))}
-    room, end = limit - size_of([_shortened(messages[index], SHORTEST_CUT) for index in kept]), len(roles)
-    for index in (index for index in backwards if roles[index] != "tool"):  # from the end, so the cost is the window's
-        turn, end = set(range(index, end)) - kept, index
-        room -= size_of([_shortened(messages[each], SHORTEST_CUT) for each in turn])
-        if room < 0:
-            break
-        kept |= turn
-    return [messages[index] for index in sorted(kept)]
+    return cap
 
 
 def _shortened(message: Message, cap: int) -> Message:
