@@ -162,11 +162,14 @@ class Anthropic(HttpProvider):
         }
 
     def encode(self, request: Request, body: dict[str, Any], *, stream: bool) -> None:
-        if system := [text_of(message["content"]) for message in request.messages if message["role"] == "system"]:
-            body["system"] = "\n\n".join(system)
+        if system := [message["content"] for message in request.messages if message["role"] == "system"]:
+            if any(map(_mark_in, system)):
+                body["system"] = [block for each in system for block in _blocks(each) if "text" in block]
+            else:
+                body["system"] = "\n\n".join(map(text_of, system))
         body["messages"] = turns = self._turns(with_legal_ids(request.messages, _LEGAL_ID))
         if request.tools:
-            body["tools"] = [tool.derive(_as_tool) for tool in request.tools]
+            body["tools"] = [*body.get("tools", ()), *[tool.derive(_as_tool) for tool in request.tools]]
             if choice := request.tool_choice:
                 mode = {"auto": "auto", "none": "none", "required": "any"}.get(choice)
                 body["tool_choice"] = {"type": mode} if mode else {"type": "tool", "name": choice}
@@ -195,7 +198,8 @@ class Anthropic(HttpProvider):
     def _mark_for_cache(self, body: dict[str, Any]) -> None:
         """Mark what other conversations share, where the last request ended, and where this one does."""
         turns = body["messages"]
-        if "cache_control" in body or any("cache_control" in block for turn in turns for block in turn["content"]):
+        places = (body.get("tools"), body.get("system"), *(turn["content"] for turn in turns))
+        if "cache_control" in body or any(map(_mark_in, places)):
             return  # the user places the marks, and only four are allowed
         groups = [turn["content"] for turn in turns if turn["role"] == "user"][-2:]
         if isinstance(system := body.get("system"), str) and len(system) >= SHORTEST_CACHED:
@@ -242,7 +246,10 @@ class Anthropic(HttpProvider):
                     blocks, calls = blocks + calls[:1], calls[1:]
                 else:
                     blocks.append(slot)
-        return blocks + _text_blocks(text) + calls
+        blocks += _text_blocks(text) + calls
+        if blocks and (mark := _mark_in(message["content"])):
+            blocks[-1] = blocks[-1] | mark
+        return blocks
 
 
 def _continues_without_thinking(turns: list[dict[str, Any]]) -> bool:
@@ -257,27 +264,46 @@ def _text_blocks(text: str) -> list[dict[str, Any]]:
     return [{"type": "text", "text": text}] if text.strip() else []
 
 
+def _mark_in(content: Any) -> dict[str, Any] | None:
+    """The last cache mark among these parts."""
+    for part in reversed(content) if isinstance(content, list) else ():
+        if "cache_control" in part:
+            return {"cache_control": part["cache_control"]}
+    return None
+
+
 def _user_blocks(message: Message) -> list[dict[str, Any]]:
     content = message["content"]
-    if message["role"] == "tool":
-        block: dict[str, Any] = {"type": "tool_result", "tool_use_id": message["tool_call_id"]}
-        if (text := text_of(content)).strip():
-            block["content"] = text
-        if message.get("is_error"):
-            block["is_error"] = True
-        return [block]
+    if message["role"] != "tool":
+        return _blocks(content)
+    block: dict[str, Any] = {"type": "tool_result", "tool_use_id": message["tool_call_id"]}
+    if isinstance(content, str):
+        if content.strip():
+            block["content"] = content
+    elif inner := _blocks(content):  # a mark belongs on the result, not inside it
+        block["content"] = [{key: value for key, value in each.items() if key != "cache_control"} for each in inner]
+        block |= _mark_in(content) or {}
+    if message.get("is_error"):
+        block["is_error"] = True
+    return [block]
+
+
+def _blocks(content: Any) -> list[dict[str, Any]]:
     if isinstance(content, str):
         return _text_blocks(content)
-    return [block for part in content for block in _part_blocks(part)]
+    return [_as_block(part) for part in content if part.get("type") != "text" or part["text"].strip()]
 
 
-def _part_blocks(part: dict[str, Any]) -> list[dict[str, Any]]:
-    if part.get("type") not in ("image_url", "file"):
-        return [] if part.get("type") == "text" and not part["text"].strip() else [part]
-    kind, url = ("document", part["file"]["file_data"]) if "file" in part else ("image", part["image_url"]["url"])
-    if inline := inline_data(url):
-        return [{"type": kind, "source": {"type": "base64", "media_type": inline[0], "data": inline[1]}}]
-    return [{"type": kind, "source": {"type": "url", "url": url}}]
+def _as_block(part: dict[str, Any]) -> dict[str, Any]:
+    if (kind := part.get("type")) not in ("image_url", "file"):
+        return part
+    if not (url := part[kind].get("url") or part[kind].get("file_data")):
+        source = {"type": "file", "file_id": part[kind].get("file_id")}
+    elif inline := inline_data(url):
+        source = {"type": "base64", "media_type": inline[0], "data": inline[1]}
+    else:
+        source = {"type": "url", "url": url}
+    return {"type": "document" if kind == "file" else "image", "source": source, **(_mark_in([part]) or {})}
 
 
 def _as_tool_use(call: ToolCall) -> dict[str, Any]:

@@ -176,6 +176,9 @@ class Gemini(HttpProvider):
                     pairs = zip(calls, message["tool_calls"], strict=True)
                     if answers := [_as_result(sent, results[c["id"]]) for sent, c in pairs if c["id"] in results]:
                         turns.append({"role": "user", "parts": answers})
+            elif message["role"] == "tool" and isinstance(message["content"], list):
+                # Before Gemini 3 a result holds no images or files, so they follow it.
+                _add_turn(turns, "user", _user_parts([part for part in message["content"] if "text" not in part]))
         if not turns or turns[0]["role"] != "user":
             turns.insert(0, {"role": "user", "parts": [{"text": OPENING}]})
         return turns
@@ -225,7 +228,7 @@ def _as_part(part: dict[str, Any]) -> dict[str, Any]:
         return {"inlineData": {"mimeType": f"audio/{part[kind]['format']}", "data": part[kind]["data"]}}
     if kind not in ("image_url", "file"):
         return part
-    url = part[kind].get("url") or part[kind].get("file_data") or part[kind]["file_id"]
+    url = part[kind].get("url") or part[kind].get("file_data") or part[kind].get("file_id", "")
     if inline := inline_data(url):
         return {"inlineData": {"mimeType": inline[0], "data": inline[1]}}
     media_type = mimetypes.guess_type(url.partition("?")[0])[0]

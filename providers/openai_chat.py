@@ -278,7 +278,7 @@ class OpenAIChat(OpenAIStyle):
             body["messages"] = self._mend(body["messages"])
         choice = request.tool_choice
         if request.tools and choice != "none":
-            body["tools"] = [tool.derive(Schema.as_function) for tool in request.tools]
+            body["tools"] = [*body.get("tools", ()), *[tool.derive(Schema.as_function) for tool in request.tools]]
             if choice:
                 is_mode = choice in ("auto", "required")
                 body["tool_choice"] = choice if is_mode else {"type": "function", "function": {"name": choice}}

@@ -198,7 +198,7 @@ def _as_part(part: dict[str, Any]) -> dict[str, Any]:
         image = part["image_url"]
         return {"type": "input_image", "image_url": image["url"], "detail": image.get("detail", "auto")}
     if kind == "file":
-        source = part["file"].get("file_data", "")
+        source = part["file"].get("file_data") or ""
         return {"type": "input_file", **({"file_url": source} if source.startswith("http") else part["file"])}
     return part
 

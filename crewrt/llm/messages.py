@@ -180,6 +180,8 @@ def as_messages(given: str | Iterable[Mapping[str, Any]]) -> list[Message]:
         content = message.get("content")
         if not isinstance(content, str | list) and not (content is None and role == "assistant"):
             raise ConfigurationError(f"Message {index} needs a content, as text or a list of parts.")
+        if isinstance(content, list):
+            content = [_checked_part(part, index) for part in content]
         if role == "tool":
             if message.get("tool_call_id") not in unanswered:
                 raise ConfigurationError(f"Message {index} is a tool result without its call. Keep or drop both.")
@@ -194,7 +196,32 @@ def as_messages(given: str | Iterable[Mapping[str, Any]]) -> list[Message]:
     return messages
 
 
+def _checked_part(part: Any, index: int) -> dict[str, Any]:
+    """Bare text and a bare image URL get their usual form. A vendor's own kind of part passes as it is."""
+    match part:
+        case str():
+            return {"type": "text", "text": part}
+        case {"type": "image_url", "image_url": str(url)}:
+            return {**part, "image_url": {"url": url}}
+        case (
+            {"type": "text", "text": str()}
+            | {"type": "image_url", "image_url": {"url": str()}}
+            | {"type": "file", "file": {"file_data": str()} | {"file_id": str()}}
+            | {"type": "input_audio", "input_audio": {"data": str(), "format": str()}}
+        ):
+            return dict(part)
+        case {"type": "text" | "image_url" | "file" | "input_audio"}:
+            pass
+        case {} if isinstance(part.get("text", ""), str):
+            return dict(part)
+    raise ConfigurationError(
+        f"Message {index} has a malformed part. Write {{'type': 'text', 'text': ...}}, "
+        "{'type': 'image_url', 'image_url': {'url': ...}}, {'type': 'file', 'file': {'file_data' or 'file_id': ...}} "
+        "or {'type': 'input_audio', 'input_audio': {'data': ..., 'format': ...}}."
+    )
+
+
 def text_of(content: Any) -> str:
     if isinstance(content, list):
-        return "".join(part.get("text", "") for part in content)
+        return "\n\n".join(text for part in content if (text := part.get("text")))
     return content or ""

@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 from pydantic import BaseModel
 
+from crewrt.errors import ConfigurationError
 from tests.builders import agent
 from tests.model_server import Chat, claude, failure, gemini, responses
 from tests.providers import sdk_types
@@ -162,3 +163,53 @@ async def test_a_thinking_budget_waits_for_the_end_of_a_foreign_tool_loop(server
     await llm.complete(loop)
     await llm.complete([*loop, {"role": "assistant", "content": "3"}, {"role": "user", "content": "More"}])
     assert ["thinking" in body for body in server.requests] == [False, True]
+
+
+@pytest.mark.parametrize("protocol", MODELS)
+async def test_short_forms_of_parts_are_accepted_and_system_parts_stay_apart(server, protocol):
+    image, file = {"type": "image_url", "image_url": "data:image/png;base64,aW1n"}, {"file_id": "file-1"}
+    await model(server.script(ANSWERS[protocol]), protocol).complete(
+        [
+            {"role": "system", "content": ["Rules", "Ann"]},
+            {"role": "user", "content": ["Look", image, {"type": "file", "file": file}]},
+        ]
+    )
+    check(protocol, server.requests[0])
+    sent = json.dumps(server.requests[0])
+    assert all(piece in sent for piece in ("Rules", "Ann", "Look", "aW1n", "file-1"))
+    assert "RulesAnn" not in sent
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        None,
+        ["Hi"],
+        {"text": 1},
+        {"type": "text"},
+        {"type": "image_url", "url": "a.png"},
+        {"type": "file", "file": {}},
+        {"type": "input_audio", "input_audio": {"data": "YQ=="}},
+    ],
+)
+async def test_a_malformed_part_is_refused_with_its_place(server, part):
+    with pytest.raises(ConfigurationError, match="Message 0 has a malformed part"):
+        await server.llm().complete([{"role": "user", "content": [part]}])
+
+
+@pytest.mark.parametrize("protocol", ["responses", "anthropic", "gemini"])
+async def test_an_image_in_a_tool_result_reaches_the_model(server, protocol):
+    history = [{"role": "user", "content": "Look"}, *calling("a", "b")]
+    history[2]["content"] = ["Screen", {"type": "image_url", "image_url": {"url": "data:image/png;base64,aW1n"}}]
+    await model(server.script(ANSWERS[protocol]), protocol).complete(history)
+    check(protocol, server.requests[0])
+    assert [json.dumps(server.requests[0]).count(piece) for piece in ("Screen", "aW1n")] == [1, 1]
+
+
+@pytest.mark.parametrize("protocol", MODELS)
+async def test_tools_in_extra_body_are_sent_beside_the_agents(server, protocol):
+    search = {"type": "web_search"}
+    helper = agent(model(server.script(ANSWERS[protocol]), protocol, extra_body={"tools": [search]}), add)
+    await helper.kickoff("Go")
+    await helper.kickoff("Go")
+    assert [(body["tools"][0], len(body["tools"])) for body in server.requests] == [(search, 2)] * 2

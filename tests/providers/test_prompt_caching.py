@@ -51,3 +51,29 @@ async def test_a_users_own_marks_are_the_only_ones_and_their_refusal_is_raised(s
     with pytest.raises(LLMError, match="cache_control"):
         await server.script(failure(400, "No cache_control")).llm(CLAUDE).complete(own, tools=TOOLS)
     assert list(map(marks, server.requests)) == [1]
+
+
+MARK = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
+MARKED = {"type": "text", "text": "Rules", **MARK}
+
+
+async def test_a_mark_on_a_system_part_stays_where_it_is(server):
+    await server.script(OK).llm(CLAUDE).complete([{"role": "system", "content": [MARKED, "Ann"]}, *CHAT], tools=TOOLS)
+    assert server.requests[0]["system"] == [MARKED, {"type": "text", "text": "Ann"}]
+    assert marks(server.requests[0]) == 1
+
+
+@pytest.mark.parametrize(
+    ("index", "part"),
+    [(0, {"type": "image_url", "image_url": "https://a.invalid/b.png", **MARK}), (1, MARKED), (2, MARKED)],
+)
+async def test_a_mark_on_an_image_a_reply_or_a_result_is_kept(server, index, part):
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "ping"}}]},
+        {"role": "tool", "tool_call_id": "a", "content": "pong"},
+    ]
+    messages[index]["content"] = [part]
+    await server.script(OK).llm(CLAUDE).complete(messages, tools=TOOLS)
+    assert MARK.items() <= server.requests[0]["messages"][index]["content"][-1].items()
+    assert marks(server.requests[0]) == 1
