@@ -8,7 +8,9 @@ from crewrt.agents import prompts
 from crewrt.agents.output import AgentOutput, StopReason
 from crewrt.agents.structured import parse_answer
 from crewrt.errors import LLMRefusalError, NoAnswerError, OutputValidationError
+from crewrt.llm.call import ModelCall
 from crewrt.llm.messages import Reply
+from crewrt.llm.model import LLM
 from crewrt.runtime.step import Step
 from crewrt.usage import total_usage
 
@@ -18,13 +20,18 @@ if TYPE_CHECKING:
 
 def answer_in(work: "AgentRun", reply: Reply, reason: StopReason) -> tuple[str, StopReason]:
     if reply.refusal:  # any text beside it broke off where the filter stepped in
-        raise LLMRefusalError(f"{work.llm.model} gave agent {work.role!r} no answer: {reply.refusal}")
+        raise LLMRefusalError(f"{_answerer(work).model} gave agent {work.role!r} no answer: {reply.refusal}")
     if not reply.text.strip():
         if reply.finish_reason == "length":
             give_up(work, "used up its output tokens before it wrote an answer. Raise the LLM's max_tokens.")
         if reason == "max_iter":
             give_up(work, f"had no answer after {work.turns} turns. Raise max_iter={work.entry.max_iter} or max_turns.")
     return reply.text, "length" if reply.finish_reason == "length" else reason
+
+
+def _answerer(work: "AgentRun") -> LLM:
+    """It may be a fallback."""
+    return work._speaker.answerer() if isinstance(work._speaker, ModelCall) else work.llm
 
 
 def give_up(work: "AgentRun", why: str) -> NoReturn:
@@ -88,11 +95,11 @@ class _Cut(Step[bool]):
         work = self._work
         if self.path in self.run.journal.latest:
             return False
-        if work.llm.limits_tokens:
+        if (llm := _answerer(work)).limits_tokens:
             return True
         self.record("pause")
         raise OutputValidationError(
-            f"The token limit of {work.llm.model} cut off the answer of agent {work.role!r}. Split the task, or set "
+            f"The token limit of {llm.model} cut off the answer of agent {work.role!r}. Split the task, or set "
             "the LLM's max_tokens: an answer that your own limit cuts is kept. A checkpointed run can then be resumed.",
             raw=self._text,
         )

@@ -80,6 +80,14 @@ class ModelCall(Step[Reply]):
     def source(self) -> object:
         return self.llm
 
+    def answerer(self) -> "LLM":
+        """The model that gave the reply. A replay knows only its name, so a capped namesake wins."""
+        if self._charged:
+            return self.llm
+        names = {name for name, usage in self.charges if usage.successful_requests}
+        named = [llm for llm in (self.llm, *self.llm.successors()) if llm.model in names]
+        return max(named, key=lambda llm: llm.limits_tokens, default=self.llm)
+
     def fingerprint(self) -> str:
         # The model is left out, so that a run can be resumed on another one.
         if self._fingerprint is None:

@@ -159,12 +159,30 @@ class LLM(Definition):
             names
         )
 
+    def resolved(self) -> "LLM":
+        """The model to ask: this one, unless its name is registered as another."""
+        return self if registry.registered.get(self.model, self) is self else self._as_registered
+
+    @cached_property
+    def _as_registered(self) -> "LLM":
+        """Settings that were given here win. None leaves a setting open, unless it turns one off."""
+        named = as_llm(registry.registered[self.model])
+        given = {name: getattr(self, name) for name in self.model_fields_set - {"model"}}
+        own = {name: value for name, value in given.items() if value is not None or LLM.model_fields[name].default}
+        if not own:
+            return named
+        variant = named.model_copy(update=own)
+        variant._check_room()
+        if not own.keys() & {"max_rpm", "max_tpm"}:
+            vars(variant)["quota"] = named.quota
+        return variant
+
     def successors(self) -> list["LLM"]:
         """The fallbacks, each followed by its own, and each once."""
         found: list[LLM] = []
         pending = list(self.fallbacks)
         while pending:
-            if (llm := pending.pop(0)) is not self and llm not in found:
+            if (llm := pending.pop(0).resolved()) is not self and llm not in found:
                 found.append(llm)
                 pending[:0] = llm.fallbacks
         return found
@@ -175,8 +193,6 @@ class LLM(Definition):
 
     @cached_property
     def provider(self) -> Provider:
-        if self.model in registry.registered:
-            return as_llm(registry.registered[self.model]).provider
         vendor, name = self.route()
         try:
             return resolve_name(vendor.provider)(self, vendor, name)  # type: ignore[no-any-return]
@@ -189,7 +205,8 @@ class LLM(Definition):
 
     def check(self) -> None:
         """Raise now if the key or the address is missing or malformed."""
-        for llm in (self, *self.successors()):
+        first = self.resolved()
+        for llm in (first, *first.successors()):
             llm.provider  # noqa: B018
 
     async def complete(
@@ -206,21 +223,27 @@ class LLM(Definition):
 
         `tools` holds tool objects or OpenAI-style definitions. Calls to them are returned, not run.
         """
-        call = ModelCall(self, Conversation(as_messages(messages)), [_as_schema(tool) for tool in tools or ()])
+        call = ModelCall(
+            self.resolved(), Conversation(as_messages(messages)), [_as_schema(tool) for tool in tools or ()]
+        )
         call.tool_choice, call.parallel_tool_calls, call.streamed = tool_choice, parallel_tool_calls, stream
         call.output = schema_of(response_format) if response_format else None
+        return await self._perform(call)
+
+    async def _perform(self, call: ModelCall) -> Reply:
         if host := host_scope():
             call.known_fingerprint = call.fingerprint()
         return await outcome(start(call, host, self.model))  # type: ignore[no-any-return]
 
     async def acall(self, messages: Messages) -> str:
         """The text of one reply. Text can't show that it is unfinished, so only a cut that was asked for passes."""
-        reply = await self.complete(messages)
+        call = ModelCall(self.resolved(), Conversation(as_messages(messages)))
+        reply = await self._perform(call)
         if reply.refusal:
-            raise LLMRefusalError(f"{self.model} gave no whole answer: {reply.refusal}")
-        if reply.finish_reason == "length" and not self.limits_tokens:
+            raise LLMRefusalError(f"{call.answerer().model} gave no whole answer: {reply.refusal}")
+        if reply.finish_reason == "length" and not (llm := call.answerer()).limits_tokens:
             raise OutputValidationError(
-                f"The token limit of {self.model} cut off its answer. Set max_tokens, or take the part that came "
+                f"The token limit of {llm.model} cut off its answer. Set max_tokens, or take the part that came "
                 "with (await llm.complete(...)).text.",
                 raw=reply.text,
             )
@@ -244,6 +267,9 @@ class CustomLLM(LLM):
     def route(self) -> tuple[registry.Vendor, str]:
         return registry.Vendor("custom", "crewrt.providers.custom:CustomModel"), self.model
 
+    def resolved(self) -> LLM:
+        return self  # its name is only a label
+
 
 class BaseLLM:
     """An optional base for a model of your own: add `call(messages, ...)` or `acall`."""
@@ -255,7 +281,7 @@ class BaseLLM:
 def as_llm(given: Any) -> LLM:
     """What `llm=` may be: nothing, a name, an `LLM`, a function, or an object with `call` or `acall`."""
     if isinstance(given, LLM):
-        return given
+        return given.resolved()
     if given is None or isinstance(given, str):
         name = given or registry.default_model()
         return as_llm(registry.registered[name]) if name in registry.registered else LLM(name)

@@ -86,6 +86,36 @@ async def test_a_registered_name_wins_over_a_prefix():
         unregister_llm_provider("local/research")
 
 
+@pytest.fixture
+def register():
+    names = []
+    yield lambda name, model: (names.append(name), register_llm_provider(name, model))
+    for name in names:
+        unregister_llm_provider(name)
+
+
+async def test_settings_beside_a_registered_name_win_and_the_rest_is_kept(server, register):
+    server.script(lambda body: failure(401) if body["model"] == "down" else "ok")
+    llm = LLM("fast", temperature=0, max_tokens=50, stop="END", base_url=None)
+    register("fast", server.llm("openai/down", temperature=1, seed=7, fallbacks=[server.llm("openai/spare")]))
+
+    assert await llm.acall("Hi") == (await agent(llm).kickoff("Hi")).raw == await LLM("fast").acall("Hi") == "ok"
+
+    sent = [[body.get(key) for key in ("temperature", "max_tokens", "stop", "seed")] for body in server.requests[::2]]
+    assert sent == [[0, 50, "END", 7], [0, 50, "END", 7], [1, None, None, 7]]
+
+
+async def test_a_model_can_be_registered_under_its_own_name(server, register):
+    def echo(messages):
+        return "echo"
+
+    register("echo", echo)
+    register("openai/test", server.script("ok").llm(seed=7))
+
+    assert [await LLM(name, temperature=0).acall("Hi") for name in ("echo", "openai/test")] == ["echo", "ok"]
+    assert (server.requests[0]["seed"], server.requests[0]["temperature"]) == (7, 0)
+
+
 async def test_a_function_is_a_model_with_usage_marked_as_an_estimate():
     def add(a: int, b: int) -> int:
         return a + b

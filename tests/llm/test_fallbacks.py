@@ -3,10 +3,11 @@ import asyncio
 import pytest
 
 from crewrt import LLM, Budget, LLMError, set_price
-from crewrt.errors import BudgetExceededError, LLMConfigurationError
+from crewrt.errors import BudgetExceededError, LLMConfigurationError, OutputValidationError
+from crewrt.flow import Flow, start
 from crewrt.testing import ScriptedLLM
 from tests.builders import agent, chunks_of, crew
-from tests.model_server import HANG, KEY, Raw, delta, failure
+from tests.model_server import HANG, KEY, Chat, Raw, delta, failure
 
 SOON = {"retry-after-ms": "1"}
 
@@ -91,3 +92,34 @@ def test_a_fallback_is_checked_before_it_is_needed():
         LLM("ollama/m", fallbacks=["antropic/m"])
     with pytest.raises(LLMConfigurationError, match="ANTHROPIC_API_KEY"):
         LLM("ollama/m", fallbacks=["anthropic/m"]).check()
+
+
+@pytest.mark.parametrize("in_task", [False, True])
+async def test_a_cut_is_judged_by_the_limit_of_the_model_that_answered(server, in_task):
+    server.script(lambda body: failure(401) if body["model"] == "main" else Chat("Hal", finish="length"))
+
+    async def ask(main, spare):
+        llm = server.llm("openai/main", max_tokens=main, fallbacks=[server.llm("openai/spare", max_tokens=spare)])
+        return (await crew(agent(llm)).kickoff()).raw if in_task else await llm.acall("Go")
+
+    assert await ask(None, 5) == "Hal"
+    with pytest.raises(OutputValidationError, match="limit of openai/spare"):
+        await ask(5, None)
+
+
+async def test_a_fallbacks_cut_is_kept_again_on_resume(server, checkpoint):
+    server.script(failure(401), Chat("Hal", finish="length"))
+    llm, heard = server.llm("openai/main", fallbacks=[server.llm("openai/spare", max_tokens=5)]), []
+
+    class Asking(Flow):
+        @start()
+        async def ask(self):
+            heard.append(await llm.acall("Go"))
+            if len(heard) == 1:
+                raise OSError("down")
+
+    with pytest.raises(OSError, match="down"):
+        await Asking(checkpoint=checkpoint).kickoff(run_id="r")
+    await Asking(checkpoint=checkpoint).resume("r")
+
+    assert (heard, len(server.requests)) == (["Hal", "Hal"], 2)
