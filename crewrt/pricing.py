@@ -34,17 +34,24 @@ def _cost(model: str, usage: UsageMetrics) -> float | None:
     if prices := _own_prices.get(model):
         counts = usage.prompt_tokens - read - written, usage.completion_tokens, read, written
         return sum(count * price for count, price in zip(counts, prices, strict=True)) / 1e6
-    return _listed_cost(model, usage.prompt_tokens, usage.completion_tokens, read, written)
+    for_an_hour = min(usage.cache_creation_1h_tokens, written)
+    return _listed_cost(model, usage.prompt_tokens, usage.completion_tokens, read, written, for_an_hour)
 
 
 @lru_cache(maxsize=4096)
-def _listed_cost(model: str, prompt: int, completion: int, read: int, written: int) -> float | None:
+def _listed_cost(model: str, prompt: int, completion: int, read: int, written: int, for_an_hour: int) -> float | None:
     from genai_prices import Usage, calc_price
 
     prefix, slash, name = model.partition("/")
     if prefix == "local" and slash:
         return 0.0
-    usage = Usage(input_tokens=prompt, output_tokens=completion, cache_read_tokens=read, cache_write_tokens=written)
+    usage = Usage(
+        input_tokens=prompt,
+        output_tokens=completion,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+        cache_write_1h_tokens=for_an_hour,
+    )
     if prefix in ("gemini", "google"):
         name = name.removeprefix("models/")
     provider = _PROVIDER_IDS.get(prefix, prefix) if slash else None

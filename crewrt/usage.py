@@ -15,6 +15,8 @@ class UsageMetrics(BaseModel):
     completion_tokens: int = 0
     cached_prompt_tokens: int = 0
     cache_creation_tokens: int = 0
+    cache_creation_1h_tokens: int = 0
+    """The part of `cache_creation_tokens` that is kept for an hour, which costs more."""
     reasoning_tokens: int = 0
     successful_requests: int = 0
     estimated: bool = False

@@ -97,7 +97,10 @@ class MessagesAssembler(Assembler):
         read, written = count("cache_read_input_tokens", 0), count("cache_creation_input_tokens", 0)
         prompt, completion = count("input_tokens", 0) + read + written, count("output_tokens", 0)
         thinking = count("output_tokens_details", {}).get("thinking_tokens")
-        return usage_of(prompt, completion, cached=read, written=written, reasoning=thinking)
+        usage = usage_of(prompt, completion, cached=read, written=written, reasoning=thinking)
+        if written and (for_an_hour := count("cache_creation", {}).get("ephemeral_1h_input_tokens")):
+            usage.cache_creation_1h_tokens = int(for_an_hour)
+        return usage
 
     def reply(self) -> Reply:
         if self._stop == "schema_enforcement_failed":

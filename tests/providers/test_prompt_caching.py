@@ -3,6 +3,7 @@ import json
 import pytest
 
 from crewrt import LLMError
+from tests.builders import agent
 from tests.model_server import claude, failure
 
 CLAUDE = "anthropic/claude-haiku-4-5"
@@ -77,3 +78,10 @@ async def test_a_mark_on_an_image_a_reply_or_a_result_is_kept(server, index, par
     await server.script(OK).llm(CLAUDE).complete(messages, tools=TOOLS)
     assert MARK.items() <= server.requests[0]["messages"][index]["content"][-1].items()
     assert marks(server.requests[0]) == 1
+
+
+@pytest.mark.parametrize(("ttl", "cost"), [("5m", 0.125), ("1h", 0.2)])
+async def test_a_write_is_priced_by_how_long_it_is_kept(server, ttl, cost):
+    usage = {"cache_creation_input_tokens": 100_000, "cache_creation": {f"ephemeral_{ttl}_input_tokens": 100_000}}
+    llm = server.script(claude({"type": "text", "text": "ok"}, usage=usage)).llm(CLAUDE, prompt_caching=ttl)
+    assert (await agent(llm).kickoff("Hi")).cost == pytest.approx(cost)
