@@ -10,9 +10,8 @@ from urllib.parse import urlsplit
 from crewrt import events
 from crewrt.events.bus import event_bus
 from crewrt.extras import needs_extra
-from crewrt.llm import registry
 from crewrt.llm.messages import Message, Reply
-from crewrt.llm.model import LLM, as_llm
+from crewrt.llm.model import LLM
 from crewrt.logs import logger
 from crewrt.runtime.effects import UserStep
 from crewrt.runtime.scope import active_scope
@@ -188,8 +187,6 @@ def _plain_name(step: Any, event: "events.BaseEvent") -> str:
 
 
 def _describe_chat(llm: LLM) -> tuple[str, trace.SpanKind, Attributes]:
-    if llm.model in registry.registered:
-        llm = as_llm(registry.registered[llm.model])
     vendor, model = llm.route()
     name, attributes = _operation("chat", model)
     attributes |= {"gen_ai.provider.name": _PROVIDERS.get(vendor.name, vendor.name), "gen_ai.request.model": model}

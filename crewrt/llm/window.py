@@ -53,7 +53,10 @@ def fit(messages: list[Message], limit: int, follow_ups: int = 0) -> list[Messag
         share = room // 2  # the rest is for the work on it so far
     first = [roles.index("user")] if request and not is_cut else []
     turns = chain([first], _turns_from_the_end(roles, min(request) if is_cut else 0))
-    room -= share
+    results = [messages[index] for index in range(latest + 1, len(roles))]  # the model has yet to read these
+    least = _least_size(messages, range(latest + 1, len(roles)))
+    reserve = min(size_of(results) - least, max(room - share, 0) // 2)
+    room -= share + reserve
     for turn in turns:
         fresh = set(turn) - kept - request
         if (room := room - _least_size(messages, fresh)) < 0:
@@ -61,8 +64,12 @@ def fit(messages: list[Message], limit: int, follow_ups: int = 0) -> list[Messag
         kept |= fresh
     others = [messages[index] for index in kept]
     own_cap = _cap(asked, max(share, limit - size_of(others))) if is_cut else share
-    cap = _cap(others, limit - size_of([_shortened(message, own_cap) for message in asked]))
-    return [_shortened(messages[index], own_cap if index in request else cap) for index in sorted(kept | request)]
+    limit -= size_of([_shortened(message, own_cap) for message in asked])
+    results_cap = max(_cap(others, limit), _cap(results, least + reserve))
+    results = [_shortened(message, results_cap) for message in results]
+    cap = _cap([messages[index] for index in kept if index <= latest], limit - size_of(results))
+    earlier = sorted(index for index in kept | request if index <= latest)
+    return [*(_shortened(messages[index], own_cap if index in request else cap) for index in earlier), *results]
 
 
 def _turns_from_the_end(roles: list[str], oldest: int) -> Iterable[Iterable[int]]:

@@ -63,3 +63,17 @@ async def test_a_question_is_not_cut_to_a_stub_when_the_instructions_fill_the_wi
 def test_max_tokens_must_leave_room_in_the_window():
     with pytest.raises(ConfigurationError, match=r"max_tokens=8000.*context_window=8192"):
         LLM("openai/m", context_window=8192, max_tokens=8000)
+
+
+async def test_the_latest_tool_result_is_kept_whole_before_old_chat():
+    def invoice():
+        """Get the invoice."""
+        return "line " * 600
+
+    chat = [{"role": role, "content": "chat " * 200} for _ in range(100) for role in ("user", "assistant")]
+    llm = ScriptedLLM([ToolCall("invoice", {}), "Done"], context_window=4096)
+    await agent(llm, invoice).kickoff([*chat, {"role": "user", "content": "Sum it up"}])
+
+    sent = [message["content"] or "" for message in llm.requests[1].messages]
+    assert sent[-1] == invoice()
+    assert 8_000 < sum(map(len, sent)) <= 4096 * 0.65 * 4
