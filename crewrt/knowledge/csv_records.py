@@ -5,12 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, dropwhile, islice
+from itertools import chain, dropwhile, islice, takewhile, zip_longest
 from pathlib import Path
 from typing import TextIO
 
 from crewrt.knowledge.reading import DocumentError, open_text
 from crewrt.knowledge.records import Record
+from crewrt.logs import standard_logger
 
 SAMPLE_LINES = 200
 LONGEST_LINE = 2_000_000
@@ -29,7 +30,7 @@ def csv_records(path: Path, delimiter: str | None = None, header_row: int | None
             delimiter, sample = delimiter or declared[1], sample[1:]
         delimiter = delimiter or _find_delimiter(sample)
         if header_row is None:
-            header_row = _find_header(_sampled(sample, delimiter)[:SAMPLE_LINES])
+            header_row = _find_header(path, sample, _sampled(sample, delimiter)[:SAMPLE_LINES])
         names: list[str] = []
         number, has_data = 0, False
         try:
@@ -98,32 +99,65 @@ def _find_delimiter(sample: list[str]) -> str:
     return "\x1f" if below_titles != divided and regularity(best) < max(2, below_titles.count(False)) else best
 
 
-def _find_header(rows: list[list[str]]) -> int:
-    """The first row that spans the table. A title or a note above it is narrower."""
-    if not (extents := Counter(_extent(row) for row in rows if any(row))):
-        return 0
-    width = max(extents, key=lambda extent: (extent > 1 and extents[extent] > 1, extents[extent], extent))
-    for number, row in enumerate(rows, 1):
-        filled = sum(map(bool, row))
-        if _is_a_note(row, rows[number:]):
-            continue
-        if filled >= width * 0.75 or (filled >= min(2, width - 1) and _extent(row) >= width):
-            return number
-    return next(number for number, row in enumerate(rows, 1) if any(row))
+def _find_header(path: Path, lines: list[str], rows: list[list[str]]) -> int:
+    """The first row that spans the table, unless it is laid out as a note and a later one names a column of numbers.
+
+    Its words never make it a note, since "plan,price 2025" above "Basic,free" reads like a title above a header.
+    """
+    if len(wide := _spanning(rows)) < 3:
+        return wide[0] if wide else 0
+    first, second = wide[:2]
+    notes = list(takewhile(lambda number: _is_laid_out_as_a_note(rows[number - 1 :], lines), wide))
+    header = next((number for number in wide[1 : len(notes) + 1] if _names_numbers(rows[number - 1 :])), first)
+    cells = [cell for cell in rows[first - 1] if cell]
+    is_figure = len(cells) == 2 and _NUMBER.fullmatch(cells[1])  # "Exported,2030-01-02", but also "plan,2030"
+    has_rival = _names_numbers(rows[second - 1 :])
+    if header != first or has_rival or ((notes or is_figure) and _are_names(rows[second - 1])):
+        doubt = f"Row {first} of {path} may be its header, or a note above the header in row {max(header, second)}."
+        if is_figure and has_rival and not notes:
+            raise DocumentError(f"{doubt} Say which with header_row=.")
+        standard_logger.warning("%s Row %d is taken for the header. Set header_row= to be sure.", doubt, header)
+    return header
 
 
-def _is_a_note(row: list[str], below: list[list[str]]) -> bool:
-    """A line such as "Exported:,2030-01-02" can be as wide as the table. Then the next row names columns of numbers."""
-    filled = [any(cells) for cells in below[:4]]
+def _spanning(rows: list[list[str]]) -> list[int]:
+    """The numbers of the rows from the first that is as wide as the table, without the empty ones."""
+    filled = {number: row for number, row in enumerate(rows, 1) if any(row)}
+    extents = Counter(map(_extent, filled.values()))
+    width = max(extents, key=lambda extent: (extent > 1 and extents[extent] > 1, extents[extent], extent), default=0)
+
+    def is_narrow(number: int) -> bool:
+        cells = sum(map(bool, filled[number]))
+        return cells < width * 0.75 and (cells < min(2, width - 1) or _extent(filled[number]) < width)
+
+    return list(dropwhile(is_narrow, filled)) or list(filled)[:1]
+
+
+def _is_laid_out_as_a_note(rows: list[list[str]], lines: list[str]) -> bool:
+    """Whether the first is a label with its value, a phrase with a comma, or set apart, unlike the rows below it."""
+    row, *below = ([cell for cell in cells if cell] for cells in rows[:5])
+    is_label = row[0].endswith(":") and not row[-1].endswith(":")
+    is_phrase = ", ".join(row) + "\n" in lines and not any(", ".join(cells) + "\n" in lines for cells in below if cells)
     # On Windows, a careless csv.writer leaves an empty row after each.
-    is_set_apart = filled[:1] == [False] and filled != [False, True, False, True]
-    looks_like_one = is_set_apart or any(re.search(r":$|\d{4}", cell) for cell in row)
-    if not looks_like_one or len(table := [cells for cells in below if any(cells)]) < 2:
-        return False
-    names, *data = table
-    if not all(names) or any(_NUMBER.fullmatch(name) or _NO_NUMBER.fullmatch(name) for name in names):
-        return False
-    return any(all(map(_NUMBER.fullmatch, column)) for column in zip(*data, strict=False))
+    is_set_apart = below[:1] == [[]] and list(map(bool, below)) != [False, True, False, True]
+    return is_label or is_phrase or is_set_apart
+
+
+def _are_names(row: list[str]) -> bool:
+    cells = list(dropwhile(lambda cell: not cell, row[: _extent(row)]))
+    return len(cells) > 1 and all(
+        cell and not (_NUMBER.fullmatch(cell) or _NO_NUMBER.fullmatch(cell)) for cell in cells
+    )
+
+
+def _names_numbers(rows: list[list[str]]) -> bool:
+    """Whether the first is all words, and one of them has only numbers below it."""
+    columns = (
+        [cell for cell in column if cell and not _NO_NUMBER.fullmatch(cell)]
+        for name, *column in zip_longest(*rows, fillvalue="")
+        if name
+    )
+    return _are_names(rows[0]) and any(column and all(map(_NUMBER.fullmatch, column)) for column in columns)
 
 
 def _extent(row: list[str]) -> int:

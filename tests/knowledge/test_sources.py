@@ -190,3 +190,36 @@ def test_without_the_package_the_error_names_the_extra(read, monkeypatch):
         read(PDFKnowledgeSource, "")
     with pytest.raises(ConfigurationError, match=r"needs the `postgres` extra \(asyncpg is missing\)"):
         Index("postgresql://127.0.0.1/unused")
+
+
+@pytest.mark.parametrize("price", ["price", "price 2025", "March 2025", "price:"])
+@pytest.mark.parametrize("shape", ["{}", "\ufeff{}\n,\n", "Plans\n\n{}"])
+@pytest.mark.parametrize("delimiter", [",", ", ", ";", "\t"])
+def test_a_header_stays_one_above_a_row_of_words(read, price, shape, delimiter):
+    content = shape.format(f"plan,{price}\nBasic,free\nPro,20\nTeam,50\n").replace(",", delimiter)
+
+    [(text, _)] = read(CSVKnowledgeSource, content)
+
+    assert text.endswith(f"plan: Basic | {price}: free\nplan: Pro | {price}: 20\nplan: Team | {price}: 50")
+
+
+def test_several_notes_as_wide_as_the_table_are_passed_over(read):
+    [(text, _)] = read(CSVKnowledgeSource, "Exported:,today\nBy:,Ann\nitem,price\ntea,n/a\nmilk,2\n")
+
+    assert text == "Exported: | today\nBy: | Ann\nitem: tea | price: n/a\nitem: milk | price: 2"
+
+
+def test_a_header_in_doubt_is_never_chosen_in_silence(read, caplog):
+    table = "item,price\ntea,3\nmilk,2\n"
+    read(CSVKnowledgeSource, table)
+    read(CSVKnowledgeSource, f"Exported,2030-01-02\n{table}", header_row=2)
+    assert not caplog.messages
+
+    with pytest.raises(DocumentError, match=r"Row 1 .* a note above the header in row 2.*header_row="):
+        read(CSVKnowledgeSource, f"Exported,2030-01-02\n{table}")
+    read(CSVKnowledgeSource, f"Shop,North\n{table}")
+    read(CSVKnowledgeSource, f"Shop,North\n\n{table}")
+
+    unmarked, set_apart = caplog.messages
+    assert "Row 1 is taken for the header. Set header_row=" in unmarked
+    assert "Row 3 is taken for the header" in set_apart
