@@ -73,6 +73,9 @@ class Knowledge:
         self._spans_machines = is_postgres(path)
         self._indexing = SharedLock()
         self._digests: dict[str, tuple[Hashable, str]] = {}
+        self._surveys_begun = 0
+        self._indexed: tuple[int, dict[str, Any]] = 0, {}
+        """The number of the last survey that the index was brought in line with, and its documents."""
 
     async def add_sources(self) -> None:
         """Bring the index up to date now. Each query does so by itself."""
@@ -98,24 +101,34 @@ class Knowledge:
 
     def reset(self) -> Write[int]:
         """Drop the index. The next query builds it anew from the sources."""
-        self._digests = {}
+        self._digests, self._indexed = {}, (0, {})
         return self._index.clear(self._scope)
 
     async def _refresh(self) -> dict[str, Any]:
+        """Callers share a survey that began after they came. One that was under way may have missed an edit."""
+        begun_before = self._surveys_begun
         async with self._indexing:
-            documents, wanted = await in_thread(self._survey)
-            stored = await self._index.digests(self._scope)
-            self._lacks_sources &= not self.sources
-            if stored and self._lacks_sources:
-                raise ConfigurationError(
-                    f"The stored collection {self.collection_name!r} was opened without its sources, which would empty "
-                    "it. Give them again: those that have not changed are not indexed anew. To empty it, call reset()."
-                )
-            if gone := [key for key in stored if key not in wanted]:
-                await self._index.remove(self._scope, gone)
-            for key, digest in wanted.items():
-                if stored.get(key) != digest:
-                    await self._index.put(self._scope, key, await in_thread(_entries, documents[key]), digest)
+            number, documents = self._indexed
+            if number <= begun_before:
+                self._surveys_begun += 1
+                documents = await self._update_index()
+                self._indexed = self._surveys_begun, documents
+        return documents
+
+    async def _update_index(self) -> dict[str, Any]:
+        documents, wanted = await in_thread(self._survey)
+        stored = await self._index.digests(self._scope)
+        self._lacks_sources &= not self.sources
+        if stored and self._lacks_sources:
+            raise ConfigurationError(
+                f"The stored collection {self.collection_name!r} was opened without its sources, which would empty "
+                "it. Give them again: those that have not changed are not indexed anew. To empty it, call reset()."
+            )
+        if gone := [key for key in stored if key not in wanted]:
+            await self._index.remove(self._scope, gone)
+        for key, digest in wanted.items():
+            if stored.get(key) != digest:
+                await self._index.put(self._scope, key, await in_thread(_entries, documents[key]), digest)
         return documents
 
     def _survey(self) -> tuple[dict[str, Any], dict[str, str]]:

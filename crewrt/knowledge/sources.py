@@ -1,5 +1,7 @@
 """Knowledge sources: CrewAI's names and arguments, on the loaders."""
 
+import os
+import stat
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -30,7 +32,7 @@ class Document:
     """The same after its content has changed, where it has an identity apart from that."""
     metadata: dict[str, Any]
     stamp: Callable[[], Hashable]
-    """Cheap. While it stays the same in a process, so does the digest."""
+    """Cheap, and may date from the call of `documents`. While it stays the same in a process, so does the digest."""
     digest: Callable[[], str]
     """A hash of the content and of how it is cut."""
     chunks: Callable[[], Iterator[Chunk]]
@@ -111,23 +113,34 @@ class BaseFileKnowledgeSource(BaseKnowledgeSource):
             raise ConfigurationError(f"{type(self).__name__} needs a file, as in file_paths=['notes.txt'].")
         return self
 
+    @cached_property
+    def _identities(self) -> dict[Path, tuple[Hashable, str, str]]:
+        """The stamp, key and name for each path as given. Resolving one takes a system call for each of its folders."""
+        return {}
+
     def documents(self) -> list[Document]:
         groups = [each if isinstance(each, list) else [each] for each in (self.file_path, self.file_paths) if each]
-        found = {_find(path): path for group in groups for path in group}
-        return [self._document(path, given) for path, given in found.items()]
-
-    def _document(self, path: Path, given: Path) -> Document:
-        loader = self._loader(path)
-        # A name goes into prompts, so it leaves out the folders of this machine.
-        name = given.name if given.is_absolute() else given.as_posix()
         settings = (type(self).__name__, self.chunk_size, self.overlap, *self._settings())
+        documents = (self._document(path, settings) for group in groups for path in group)
+        return list({document.key: document for document in documents}.values())
+
+    def _document(self, given: Path, settings: Hashable) -> Document:
+        """Each query asks for it, so a file that has not changed costs only the `stat` that finds it."""
+        place, status = _find(given)
+        stamp = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        known = self._identities.get(given)
+        if not known or known[0] != stamp:
+            # A name goes into prompts, so it leaves out the folders of this machine.
+            name = given.name if given.is_absolute() else given.as_posix()
+            known = self._identities[given] = stamp, os.path.realpath(place), name
+        _, key, name = known
         return Document(
             name,
-            str(path),
+            key,
             dict(self.metadata),
-            lambda: (loader.stamp(), settings),
-            lambda: hash_of(loader.digest(), settings),
-            partial(self._chunks, loader),
+            lambda: (stamp, settings),
+            lambda: hash_of(self._loader(Path(place).resolve()).digest(), settings),
+            lambda: self._chunks(self._loader(Path(place).resolve())),
         )
 
     def _settings(self) -> tuple[Any, ...]:
@@ -188,13 +201,17 @@ class CSVKnowledgeSource(BaseFileKnowledgeSource):
         return packed(records, self.chunk_size, self.overlap, partial(span, "row"))
 
 
-def _find(path: Path) -> Path:
-    path = path.expanduser()
-    places = [path] if path.is_absolute() else [*(folder / path for folder in KNOWLEDGE_FOLDERS), path]
+def _find(given: Path) -> tuple[str, os.stat_result]:
+    path = os.path.expanduser(given)  # as text, since pathlib would cost more than the system call
+    places = [path] if os.path.isabs(path) else [*(os.path.join(folder, path) for folder in KNOWLEDGE_FOLDERS), path]
     for place in places:
-        if place.is_file():
-            return place.resolve()
-    looked = " or ".join(str(place.absolute()) for place in places)
-    if any(place.is_dir() for place in places):
+        try:
+            if stat.S_ISREG((status := os.stat(place)).st_mode):
+                return place, status
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            continue
+        except OSError as error:
+            raise DocumentError(f"{place} can't be read: {error.strerror}.") from None
+    if any(map(os.path.isdir, places)):
         raise DocumentError(f"The knowledge source {path} is a folder. List its files in file_paths=.")
-    raise DocumentError(f"The knowledge file {path} was not found at {looked}.")
+    raise DocumentError(f"The knowledge file {path} was not found at {' or '.join(map(os.path.abspath, places))}.")

@@ -1,4 +1,7 @@
 import asyncio
+import os
+import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,7 +10,7 @@ from crewrt.errors import ConfigurationError
 from crewrt.knowledge import StringKnowledgeSource, TextFileKnowledgeSource
 from crewrt.llm.messages import ToolCall
 from crewrt.testing import ScriptedLLM
-from tests.builders import agent, crew
+from tests.builders import agent, crew, until
 
 
 async def echo(messages):
@@ -159,3 +162,52 @@ async def test_opening_a_stored_collection_without_its_sources_does_not_erase_it
 
     assert len(await opened(facts("Bees dance.")).query("bees")) == seen.count("Bees dance.") == 1
     assert await opened([]).query("bees") == await opened().query("bees") == []
+
+
+async def test_waiting_queries_share_one_survey_that_sees_an_edit_made_before_they_came(tmp_path):
+    (file := tmp_path / "code.txt").write_text("The code is apple.", "utf-8")
+    source, surveys, go_on = TextFileKnowledgeSource(file), [], threading.Event()
+
+    def documents():
+        surveys.append(found := source.documents())
+        if len(surveys) == 2:
+            go_on.wait()
+        return found
+
+    knowledge = Knowledge([SimpleNamespace(documents=documents)])
+    await knowledge.add_sources()
+    early = asyncio.create_task(knowledge.query("code"))
+    await until(lambda: len(surveys) == 2)
+    file.write_text("The code is banana.", "utf-8")
+    late = asyncio.gather(*(knowledge.query("code") for _ in range(50)))
+    await asyncio.sleep(0)
+    go_on.set()
+
+    assert {snippet.content for [snippet] in await late} == {"The code is banana."}
+    assert len(surveys) == 3
+    await early
+
+
+def test_an_unchanged_file_costs_a_query_one_stat(tmp_path, monkeypatch):
+    (file := tmp_path / "code.txt").write_text("The code is apple.", "utf-8")
+    knowledge, asked = Knowledge([TextFileKnowledgeSource(file)]), []
+    knowledge.query_sync("code")
+    for name in ("stat", "lstat"):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda path, real=real, **options: asked.append(path) or real(path, **options))
+
+    assert knowledge.query_sync("code")
+    assert [str(path) for path in asked if str(path).startswith(str(tmp_path))] == [str(file)]
+
+
+async def test_a_query_follows_a_name_to_another_file(tmp_path):
+    (tmp_path / "knowledge").mkdir()
+    for word in ("apple", "lemon", "mango"):
+        (tmp_path / word).write_text(f"code {word}", "utf-8")
+        os.utime(tmp_path / word, (0, 0))
+    knowledge = Knowledge([TextFileKnowledgeSource("code.txt")])
+
+    for link, word in (("code.txt", "apple"), ("code.txt", "lemon"), ("knowledge/code.txt", "mango")):
+        (tmp_path / link).unlink(missing_ok=True)
+        (tmp_path / link).symlink_to(tmp_path / word)
+        assert [snippet.content for snippet in await knowledge.query("code")] == [f"code {word}"]
