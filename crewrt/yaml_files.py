@@ -51,6 +51,22 @@ def loading(origin: str, text: str) -> Iterator[Any]:
         loader.dispose()
 
 
+def check_uncut(origin: str, lines: list[str], key: yaml.Node, value: yaml.Node) -> None:
+    """Refuse prose such as `ticket #42`, whose end YAML takes for a comment. One with a space after its # is meant."""
+    for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+        if not isinstance(item, yaml.ScalarNode) or item.style:
+            continue
+        end = item.end_mark
+        rest = "\n".join(lines[end.line : end.line + 2])[end.column :]
+        # On the next line, it goes on with the text only if it is indented further than what begins the text.
+        indent = key.start_mark.column + 1 if item is value else item.start_mark.column
+        if cut := re.match(rf"[ \t]*(\n {{{indent},}})?(#\S+)", rest):
+            raise ConfigurationError(
+                f"{origin}, line {end.line + 1 + bool(cut[1])}: {key.value} would lose the text from {cut[2]!r} on, "
+                f"which YAML reads as a comment. {QUOTE_IT} If it is a comment, put a space after the '#'."
+            )
+
+
 def _check_extent(origin: str, text: str) -> None:
     """Measure it with aliases written out, before anything recurses: deep nesting crashes the C loader."""
     anchors: dict[str | None, tuple[int, int]] = {}  # the number of values in each, and their depth

@@ -9,11 +9,12 @@ from typing import Any
 import yaml
 
 from crewrt.errors import ConfigurationError
-from crewrt.yaml_files import MERGE, NULL, TEXT, loading, read_text
+from crewrt.yaml_files import MERGE, NULL, TEXT, check_uncut, loading, read_text
 
 TEXT_KEYS = frozenset(
     {"role", "goal", "backstory", "name", "instructions", "description", "expected_output", "output_file", "agent"}
 )
+_PROSE_KEYS = (TEXT_KEYS - {"output_file", "agent"}) | {"guardrail", "guardrails"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +59,16 @@ def _parse(origin: str, text: str) -> Document:
         visits: dict[yaml.Node, int] = {}
         _prepare(origin, root, (), lines, visits)
         reused = frozenset(key.value for key, value in root.value if visits[value] > 1)
-        return Document(origin, loader.construct_document(root), lines, reused)
+        entries = loader.construct_document(root)
+        _check_prose(origin, root, text.splitlines())  # by now, each entry holds the keys that it merges
+        return Document(origin, entries, lines, reused)
+
+
+def _check_prose(origin: str, root: yaml.MappingNode, lines: list[str]) -> None:
+    for _, entry in root.value:
+        for key, value in entry.value if isinstance(entry, yaml.MappingNode) else ():
+            if key.value in _PROSE_KEYS:
+                check_uncut(origin, lines, key, value)
 
 
 def _prepare(

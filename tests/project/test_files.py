@@ -214,3 +214,36 @@ def test_init_may_open_the_file_itself_or_choose_another(save):
             self.agents_config = "other.yaml"
 
     assert (Custom().text, Custom().writer().role) == (TASKS, "Poet")
+
+
+@pytest.mark.parametrize(
+    ("keys", "line"),
+    [
+        ("description: Reply to ticket #42 without a refund", 2),
+        ("description: Antworte → 作家 #42", 2),
+        ("description: #42 needs a reply", 2),
+        ("description: Reply to\n    ticket #42", 3),
+        ("description: Reply to ticket\n    #42 without a refund", 3),
+        ("<<: {name: one}\n  guardrail: It names #42", 3),
+        ("guardrails:\n    - It is short\n    - It names #42", 4),
+    ],
+)
+def test_prose_that_yaml_would_cut_at_a_hash_is_refused(save, keys, line):
+    with pytest.raises(ConfigurationError, match=rf"tasks\.yaml, line {line}: .* from '#42' on.* in quotes"):
+        project_from_yaml(save(tasks=f"one:\r\n  {keys}\n"))
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ("Reply # to #42", "Reply"),
+        ("Reply #", "Reply"),
+        ("Reply\n  #expected_output: Text", "Reply"),
+        ("Reply\n  agent: writer #for now", "Reply"),
+        ("Reply in C# to no.#42", "Reply in C# to no.#42"),
+        ('"Reply to #42" #soon', "Reply to #42"),
+        (">-\n    Reply to #42", "Reply to #42"),
+    ],
+)
+def test_comments_and_quoted_hashes_are_read_as_meant(save, written, read):
+    assert project_from_yaml(save(tasks=f"one:\n  description: {written}\n")).tasks[0].description == read
