@@ -5,12 +5,13 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_DROPPED = re.compile(r"\r(?=\n)|[\x1b\u202a-\u202e\u2066-\u2069]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Drop the characters that would steer a terminal."""
-    return _CONTROL_CHARACTERS.sub("", text)
+    """Take out what would steer a terminal. A character that may part words, such as a form feed, leaves a space."""
+    return _CONTROL_CHARACTERS.sub(" ", _DROPPED.sub("", text))
 
 
 def write(text: str, stream: TextIO | None = None) -> None:

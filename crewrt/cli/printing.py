@@ -20,14 +20,17 @@ Row = Sequence[str | None]
 
 
 def print_answer(text: str, out: TextIO | None = None) -> None:
-    """What a command was run for. A file or a pipe gets it as UTF-8, and a failure to write it fails the command."""
+    """What a command was run for. A file or a pipe gets it unaltered, as UTF-8, or else the command fails."""
     out = out or sys.stdout
-    if not hasattr(out, "buffer") or out.isatty():
+    if out is None or out.isatty():
         console.write(text, out)
         return
     try:
         out.flush()
-        out.buffer.write(console.printable(text).encode(errors="replace"))
+        if hasattr(out, "buffer"):
+            out.buffer.write(text.encode(errors="replace"))
+        else:
+            out.write(text)
         out.flush()
     except BrokenPipeError:  # the reader has all that it wants, and click ends quietly
         raise

@@ -88,7 +88,7 @@ async def test_piped_output_is_only_the_answer_and_progress_is_plain(server):
 
     code, out, err = await crewrt(*START)
 
-    assert (code, out) == (0, "[2JThe [bold]reply\n")
+    assert (code, out) == (0, "\x1b[2JThe [bold]reply\n")
     assert re.search(r"loading\nTask 1: study \(Clerk\)\n.*2 model calls, 30 tokens", err, re.DOTALL)
     assert "\x1b" not in err
     assert "Study a=b" in str(server.requests[0])
@@ -220,6 +220,18 @@ async def test_the_live_view_makes_way_for_a_prompt_and_shows_text_as_it_is(serv
     assert b"15 tokens" in shown
     assert b"\x1b]0;" not in shown
     assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l"), "the cursor is back"
+
+
+async def test_a_pipe_gets_the_answer_unaltered_and_a_terminal_its_words_apart(server):
+    answer = "a,b\r\none\ftwo\rthree\x07four\x1b[2J\u2067end\n"
+    command = ("run", "app.py:clerk", "-m", "Hello", "-q")
+    server.script(answer, answer)
+
+    assert (await crewrt(*command))[:2] == (0, answer)
+    async with on_a_terminal(*command) as (process, shown, _):
+        await until(lambda: b"end" in shown)
+        assert await process.wait() == 0
+    assert b"a,b\r\none two three four[2Jend" in shown
 
 
 async def test_ctrl_c_at_a_prompt_ends_the_process(server):
