@@ -114,33 +114,34 @@ class BaseFileKnowledgeSource(BaseKnowledgeSource):
         return self
 
     @cached_property
-    def _identities(self) -> dict[Path, tuple[Hashable, str, str]]:
-        """The stamp, key and name for each path as given. Resolving one takes a system call for each of its folders."""
+    def _known(self) -> dict[Path, Document]:
+        """Each query asks for the documents, so a file that has not changed costs only the `stat` that finds it."""
         return {}
 
     def documents(self) -> list[Document]:
         groups = [each if isinstance(each, list) else [each] for each in (self.file_path, self.file_paths) if each]
         settings = (type(self).__name__, self.chunk_size, self.overlap, *self._settings())
-        documents = (self._document(path, settings) for group in groups for path in group)
+        documents = (self._current(path, settings) for group in groups for path in group)
         return list({document.key: document for document in documents}.values())
 
-    def _document(self, given: Path, settings: Hashable) -> Document:
-        """Each query asks for it, so a file that has not changed costs only the `stat` that finds it."""
+    def _current(self, given: Path, settings: Hashable) -> Document:
         place, status = _find(given)
-        stamp = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        known = self._identities.get(given)
-        if not known or known[0] != stamp:
-            # A name goes into prompts, so it leaves out the folders of this machine.
-            name = given.name if given.is_absolute() else given.as_posix()
-            known = self._identities[given] = stamp, os.path.realpath(place), name
-        _, key, name = known
+        stamp = place, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, settings
+        known = self._known.get(given)
+        if not known or known.stamp() != stamp or known.metadata != self.metadata:
+            known = self._known[given] = self._document(Path(place), given, stamp, settings)
+        return known
+
+    def _document(self, place: Path, given: Path, stamp: Hashable, settings: Hashable) -> Document:
+        # A name goes into prompts, so it leaves out the folders of this machine.
+        name = given.name if given.is_absolute() else given.as_posix()
         return Document(
             name,
-            key,
+            str(place.resolve()),
             dict(self.metadata),
-            lambda: (stamp, settings),
-            lambda: hash_of(self._loader(Path(place).resolve()).digest(), settings),
-            lambda: self._chunks(self._loader(Path(place).resolve())),
+            lambda: stamp,
+            lambda: hash_of(self._loader(place.resolve()).digest(), settings),
+            lambda: self._chunks(self._loader(place.resolve())),
         )
 
     def _settings(self) -> tuple[Any, ...]:
