@@ -9,7 +9,8 @@ from threading import Lock
 from typing import TYPE_CHECKING, Any
 
 from crewrt.errors import ConfigurationError
-from crewrt.runtime.values import describe_value
+from crewrt.runtime.keys import outline_of
+from crewrt.runtime.values import describe_value, fingerprint_of
 
 if TYPE_CHECKING:
     from crewrt.agents.tools import BaseTool
@@ -86,8 +87,9 @@ def cache_for(tool: "BaseTool", scope: "Scope") -> InMemoryToolCache | None:
 
 def whose(scope: "Scope") -> tuple[Hashable, ...]:
     """What tells one user's kickoff from another's."""
-    given = map(scope.cast.options.get, ("context", "session", "memory_scope"))
-    return tuple(each if isinstance(each, str | int | None) else _Same(each) for each in given)
+    given = [scope.cast.options.get(name) for name in ("context", "session", "memory_scope")]
+    outline = None if given[0] is None else fingerprint_of(outline_of(given[0], depth=3))  # one dict may be filled anew
+    return outline, *(each if isinstance(each, str | int | None) else _Same(each) for each in given)
 
 
 def identity_of(tool: "BaseTool") -> Hashable:

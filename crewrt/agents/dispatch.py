@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from inspect import isgenerator
 from typing import Any
 
 from pydantic import ValidationError
@@ -99,7 +100,8 @@ class ToolUse(Effect[ToolOutcome]):
         cached = None
         if cache:
             self._digest = digest_of(self._keywords, self.arguments)  # before the tool can change them
-            cached = cache.read(self._identity_in(cache), self._digest)
+            self._identity = self._identity_in(cache)
+            cached = cache.read(self._identity, self._digest)
         self._from_cache = cached is not None
         result = await self.act_once(self.arguments) if cached is None else cached
         return result if isinstance(result, ToolOutcome) else ToolOutcome(as_text(result))
@@ -114,7 +116,7 @@ class ToolUse(Effect[ToolOutcome]):
             keywords = {**keywords, tool.context_parameter: ToolContext(self)}
         try:
             result = await call_user(tool.function, **keywords)
-            if hasattr(result, "__next__"):  # a generator's body has yet to run
+            if isgenerator(result):  # its body has yet to run
                 result = await in_thread(list, result)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
@@ -135,7 +137,7 @@ class ToolUse(Effect[ToolOutcome]):
             return  # what a tool made of one user's context must not serve another
         wants_kept = self.tool.cache_function
         if not wants_kept or await call_user(wants_kept, dict(self.arguments), result):
-            cache.add(self._identity_in(cache), self._digest, outcome.text)
+            cache.add(self._identity, self._digest, outcome.text)
             outcome.cached_as = self._digest if cache is self.run.tool_cache else None
 
     def _identity_in(self, cache: InMemoryToolCache) -> Hashable:

@@ -1,51 +1,31 @@
-"""What a guardrail or callback has done to an answer, as a record from which a resume does it again.
+"""Read a structured answer back from its own JSON, after a guardrail or callback has edited that."""
 
-A structure's validators have run once, and its JSON may hide or rename fields, so an edit never goes through either.
-"""
+from typing import Any, TypeVar
 
-from contextlib import suppress
-from typing import Any
+from pydantic import BaseModel, RootModel
+from pydantic_core import from_json, to_json
 
-from pydantic import BaseModel
-
-from crewrt.agents.output import Output
-from crewrt.errors import CheckpointError
-from crewrt.runtime.codec import pack, parts_of, unpack
-from crewrt.runtime.copies import clone
-from crewrt.runtime.equality import equal, exactly
-from crewrt.runtime.scope import Scope
-
-Edit = dict[str, Any]
-"""Any of a new `raw`, a whole new `structure`, and new `fields` of a model."""
+M = TypeVar("M", bound=BaseModel)
 
 
-class Watch:
-    """Make it before user code gets the output."""
+def revised(old: M, edited: Any) -> M:
+    """It is validated anew. A field that is not edited keeps its value if its JSON would not bring that back.
 
-    def __init__(self, output: Output, scope: Scope) -> None:
-        self._raw, self._structure = output.raw, clone(output.structure)
-        self._is_stored = scope.run.journal.claim is not None
+    That is so for a secret, an excluded field, and one whose validator converts it.
+    """
+    kind, fields = type(old), type(old).model_fields
+    if isinstance(old, RootModel) or not isinstance(edited, dict):
+        return kind.model_validate_json(to_json(edited), by_name=True)
+    keys = {name: field.serialization_alias or name for name, field in fields.items()}
+    one_way = {key: name for name, key in keys.items() if key not in (name, fields[name].validation_alias)}
+    hidden = {name: getattr(old, name) for name, field in fields.items() if field.exclude}
 
-    def edit_in(self, output: Output) -> Edit:
-        edit: Edit = {} if output.raw == self._raw else {"raw": output.raw}
-        old, new = self._structure, output.structure
-        if exactly(equal, old, new):
-            return edit
-        if isinstance(new, BaseModel) and type(new) is type(old):
-            earlier, parts = parts_of(old) or {}, parts_of(new) or {}
-            changed = {name: part for name, part in parts.items() if not exactly(equal, earlier.get(name), part)}
-            with suppress(CheckpointError):  # a field that only pydantic knows is stored with its model
-                return edit | {"fields": self._kept(changed)}
-        return edit | {"structure": self._kept(new)}
+    def read(data: dict[str, Any]) -> M:
+        given = hidden | {one_way.get(key, key): value for key, value in data.items()}
+        return kind.model_validate_json(to_json(given, fallback=str), by_name=True)
 
-    def _kept(self, value: Any) -> Any:
-        return pack(value, "The edited answer") if self._is_stored else clone(value)
-
-
-def make_edit(output: Output, edit: Edit, scope: Scope) -> None:
-    read = clone if scope.run.journal.claim is None else unpack
-    output.raw = edit.get("raw", output.raw)
-    if "structure" in edit:
-        output.set_structure(read(edit["structure"]))
-    elif "fields" in edit and output.pydantic is not None:
-        output.pydantic = output.pydantic.model_copy(update=read(edit["fields"]))
+    written = from_json(to_json(old))
+    new, unedited = read(edited), read(written)
+    lossy = [name for name in fields if getattr(unedited, name) != getattr(old, name)]
+    kept = [name for name in lossy if written.get(keys[name]) == edited.get(keys[name], edited.get(name))]
+    return new.model_copy(update={name: getattr(old, name) for name in kept})

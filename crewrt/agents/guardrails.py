@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, ConfigDict, RootModel
+from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json
 
 from crewrt import events
 from crewrt.agents.answering import structure_of
-from crewrt.agents.edits import Edit, Watch, make_edit
+from crewrt.agents.edits import revised
 from crewrt.agents.output import AgentOutput, Output
 from crewrt.agents.results import as_text
 from crewrt.agents.structured import parse_answer
@@ -62,14 +62,11 @@ class Guardrails:
         original = answer.raw
         for index, (guardrail, retries) in enumerate(self._chain):
             shown = self._view(answer)
-            shown.set_structure(clone(shown.structure))
+            shown.pydantic = clone(shown.pydantic)  # an edit counts only through the record
             check = Check(work, guardrail, shown, self._rejections[index])
-            passed, text, edit = await check.perform(work, f"guardrail:{work.turns - 1}.{index}")
+            passed, text = await check.perform(work, f"guardrail:{work.turns - 1}.{index}")
             if passed:
-                if edit:
-                    make_edit(answer, edit, work)
-                    answer.messages[-1] = {"role": "assistant", "content": answer.raw}
-                elif text is not None and text != answer.raw:
+                if text is not None and text != answer.raw:
                     await _replace(answer, text, work, check.label)
                 continue
             self._rejections[index] += 1
@@ -85,15 +82,9 @@ class Guardrails:
         return None
 
 
-class Finding(NamedTuple):
-    passed: bool
-    text: str | None = None
-    """The answer's replacement, or else the feedback."""
-    edit: Edit | None = None
-    """In place of reading the text again, if the model itself was changed."""
+class Check(Step[tuple[bool, str | None]]):
+    """Its result is whether the answer passed, and then its replacement or else the feedback."""
 
-
-class Check(Step[Finding]):
     kind = "guardrail"
     replayable = True
 
@@ -105,29 +96,27 @@ class Check(Step[Finding]):
     def fingerprint(self) -> str:
         return fingerprint_of(self._output.raw, getattr(self._guardrail, "description", None))
 
-    async def execute(self) -> Finding:
+    async def execute(self) -> tuple[bool, str | None]:
         if isinstance(self._guardrail, LLMGuardrail):
             return await self._judge(self._guardrail)
-        given, raw, watch = self._output, self._output.raw, Watch(self._output, self)
-        match await call_user(self._guardrail, given):
+        before = self._output.answer()
+        match await call_user(self._guardrail, self._output):
             case True | (True, None):
-                return _passed(given, watch)
+                return True, _edit_in(self._output, before)
             case (True, Output() as output):
-                return _passed(output, watch)
-            case (True, BaseModel() as model) if type(model) is type(given.pydantic):
-                return _passed(given.model_copy(update={"pydantic": model, "raw": raw}), watch)
+                return True, _edit_in(output, before)
             case (True, value):
-                return _passed(given, watch) if value == raw else Finding(True, as_text(value))
+                return True, _edit_in(self._output, before) if value == before["raw"] else as_text(value)
             case False | (False, None):
-                return Finding(False, "It did not pass a check.")
+                return False, "It did not pass a check."
             case (False, feedback):
-                return Finding(False, as_text(str(feedback) if isinstance(feedback, Exception) else feedback))
+                return False, as_text(str(feedback) if isinstance(feedback, Exception) else feedback)
             case other:
                 raise ConfigurationError(
                     f"The guardrail {self.label} returned {other!r:.80}. Return (True, value) or (False, feedback)."
                 )
 
-    async def _judge(self, guardrail: LLMGuardrail) -> Finding:
+    async def _judge(self, guardrail: LLMGuardrail) -> tuple[bool, str | None]:
         llm = self._work.llm if guardrail.llm is None else as_llm(guardrail.llm)
         messages: list[Message] = [
             {"role": "system", "content": _JUDGE},
@@ -136,54 +125,45 @@ class Check(Step[Finding]):
         try:
             verdict = parse_answer(await ask_aside(self, "llm", llm, messages, schema_of(Verdict)), Verdict)
         except OutputValidationError:
-            return Finding(False, f"It could not be shown to meet this rule: {guardrail.description}")
-        return Finding(verdict.valid, None if verdict.valid else verdict.feedback or guardrail.description)
+            return False, f"It could not be shown to meet this rule: {guardrail.description}"
+        return verdict.valid, None if verdict.valid else verdict.feedback or guardrail.description
 
-    def decode(self, value: Any) -> Finding:
-        return Finding(*value)
+    def decode(self, value: Any) -> tuple[bool, str | None]:
+        return value[0], value[1]
 
     def emit_started(self) -> None:
         self.emit(events.LLMGuardrailStartedEvent, guardrail=self.label, retry_count=self._retry_count)
 
-    def emit_completed(self, result: Finding) -> None:
-        passed, text, _ = result
+    def emit_completed(self, result: tuple[bool, str | None]) -> None:
+        passed, text = result
         outcome = {"result": self._output.raw if text is None else text} if passed else {"error": text}
         self.emit(events.LLMGuardrailCompletedEvent, success=passed, retry_count=self._retry_count, **outcome)
 
 
-def _passed(output: Output, watch: Watch) -> Finding:
-    """With what the guardrail has edited in place."""
-    edit = watch.edit_in(output)
-    if "raw" in edit or not edit or output.structure is None:
-        return Finding(True, edit.get("raw"))
-    if output.pydantic is None:
-        return Finding(True, output.json)
-    text = output.pydantic.model_dump_json(by_alias=True)
-    return Finding(True, text, edit | {"raw": text})
+def _edit_in(output: Output, before: dict[str, Any]) -> str | None:
+    """The new text, if the guardrail edited the answer or its structure in place."""
+    after = output.answer()
+    if after["raw"] != before["raw"]:
+        return output.raw
+    return output.json if after["structure"] not in (None, before["structure"]) else None
 
 
 async def _replace(answer: AgentOutput, text: str, work: "AgentRun", name: str) -> None:
-    earlier, answer.raw = answer.raw, text
+    answer.raw = text
     answer.messages[-1] = {"role": "assistant", "content": text}
     try:
-        new = await structure_of(work, text)
+        structure = _revision(answer.pydantic, text, work) or await structure_of(work, text)
+        answer.pydantic, answer.json_dict = (structure, None) if isinstance(structure, BaseModel) else (None, structure)
     except OutputValidationError as error:
         raise GuardrailError(
             f"The guardrail {name} replaced the answer with one that lacks its structure: {error}. "
             "To keep an answer as it is, return (True, output).",
             raw=text,
         ) from None
-    if answer.pydantic is not None and type(new) is type(answer.pydantic):
-        new = new.model_copy(update=_untouched(answer.pydantic, earlier, text))
-    answer.set_structure(new)
 
 
-def _untouched(model: BaseModel, earlier: str, text: str) -> dict[str, Any]:
-    """The fields that read the same in both texts. To validate them again could change them, or lose a hidden one."""
-    with suppress(ValueError):
-        old, new = from_json(earlier), from_json(text)
-        if isinstance(old, dict) and isinstance(new, dict) and not isinstance(model, RootModel):
-            keys = {name: field.serialization_alias or name for name, field in type(model).model_fields.items()}
-            same = (name for name, key in keys.items() if old.get(key, ...) == new.get(key, new.get(name, ...)))
-            return {name: getattr(model, name) for name in same}
-    return {}
+def _revision(old: BaseModel | None, text: str, work: "AgentRun") -> BaseModel | None:
+    if old is not None and not work.brief.convert:
+        with suppress(ValueError):  # the usual reading says what is wrong, or finds the JSON in prose
+            return revised(old, from_json(text))
+    return None

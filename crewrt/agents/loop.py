@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from crewrt import events
@@ -121,7 +122,7 @@ class AgentRun(Step[AgentOutput]):
             text, reason = await self._work()
             if reason == "tool_calls":
                 return output_of(self, text, None, reason)
-            output = await shaped(self, text, reason)
+            output = await self._in_stint(partial(shaped, self, text, reason))
             checks = guardrails[self.agent] = guardrails.get(self.agent) or self._guardrails()
             for review in [checks, *self.brief.reviews] if checks else self.brief.reviews:
                 if (objection := await review(self, output)) is not None:
@@ -145,14 +146,17 @@ class AgentRun(Step[AgentOutput]):
             if "max_turns" in options
             else min(most, self.brief.max_rounds or most)
         )
+        if self.stint:
+            self.stint.first_turn = self.turns
         while True:
             stint = self.stint
-            has_rounds = self.rounds_left > 0 and not (stint and self.turns >= stint.last_turn)
-            work = self._round if has_rounds else self._demand_answer
-            if ending := await (
-                self._before(stint.deadline, stint.agent, work) if stint and stint.deadline else work()
-            ):
+            has_rounds = self.rounds_left > 0 and not (stint and self.turns - stint.first_turn >= stint.rounds)
+            if ending := await self._in_stint(self._round if has_rounds else self._demand_answer):
                 return ending
+
+    def _in_stint(self, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        stint = self.stint
+        return self._before(stint.deadline, stint.agent, work) if stint and stint.deadline else work()
 
     async def _round(self) -> tuple[str, StopReason] | None:
         self.rounds_left -= 1

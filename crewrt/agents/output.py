@@ -1,5 +1,6 @@
 """What an agent returns, and what all outputs have in common."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
@@ -12,8 +13,9 @@ from pydantic import (
     SerializerFunctionWrapHandler,
     model_serializer,
 )
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
+from crewrt.agents.edits import revised
 from crewrt.errors import ConfigurationError
 from crewrt.pricing import cost_of
 from crewrt.runtime.values import AS_INPUT, FOR_OTHERS
@@ -83,9 +85,9 @@ class Output(BaseModel):
 
     @property
     def json(self) -> str:  # type: ignore[override]
-        if self.structure is None:
+        if self.pydantic is None and self.json_dict is None:
             raise ConfigurationError("This output is plain text. Set output_json or output_pydantic, or read .raw.")
-        return to_json(self.structure).decode()
+        return to_json(self.pydantic or self.json_dict).decode()
 
     @property
     def usage_metrics(self) -> UsageMetrics:
@@ -115,14 +117,19 @@ class Output(BaseModel):
 
     def shown(self) -> dict[str, Any]:
         """What a client may see of it."""
-        return {"raw": self.raw, "json": self.structure}
+        return {"raw": self.raw, "json": self.pydantic or self.json_dict}
 
-    @property
-    def structure(self) -> Any:
-        return self.json_dict if self.pydantic is None else self.pydantic
+    def answer(self) -> dict[str, Any]:
+        """A copy of the answer as JSON data, to tell whether user code has edited it and to record the edit."""
+        return {"raw": self.raw, "structure": from_json(to_json(self.pydantic or self.json_dict))}
 
-    def set_structure(self, value: Any) -> None:
-        self.pydantic, self.json_dict = (value, None) if isinstance(value, BaseModel) else (None, value)
+    def take_answer(self, answer: Mapping[str, Any]) -> None:
+        if answer != self.answer():
+            self.raw, structure = answer["raw"], answer["structure"]
+            if self.pydantic is None or structure is None:
+                self.pydantic, self.json_dict = None, structure
+            else:
+                self.pydantic = revised(self.pydantic, structure)
 
     def __getitem__(self, key: str) -> Any:
         if self.pydantic is not None and hasattr(self.pydantic, key):
@@ -132,7 +139,7 @@ class Output(BaseModel):
         raise KeyError(f"The output has no structured field {key!r}.")
 
     def __str__(self) -> str:
-        return str(self.raw if self.structure is None else self.structure)
+        return str(self.raw if self.pydantic is None and self.json_dict is None else self.pydantic or self.json_dict)
 
 
 class WorkOutput(Output):

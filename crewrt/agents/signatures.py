@@ -6,9 +6,10 @@ import unicodedata
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from hashlib import sha256
 from inspect import Parameter
+from operator import or_
 from typing import Annotated, Any, Literal, get_args, get_type_hints
 from weakref import WeakKeyDictionary
 
@@ -135,7 +136,15 @@ def _model(name: str, fields: dict[str, tuple[Any, Any]], extra: Literal["allow"
 
 
 ALIASED = "aliased__"
-_JSON_TYPES = {"string": str, "integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
+_JSON_TYPES = {
+    "string": str,
+    "integer": int,
+    "number": int | float,
+    "boolean": bool,
+    "array": list,
+    "object": dict,
+    "null": type(None),
+}
 _RANGE = {"minimum": "ge", "maximum": "le", "exclusiveMinimum": "gt", "exclusiveMaximum": "lt"}
 _BOUNDS = {
     "integer": _RANGE,
@@ -172,7 +181,9 @@ def model_for(name: str, schema: Mapping[str, Any]) -> type[BaseModel]:
 def _hint_for(spec: Mapping[str, Any]) -> Any:
     if "enum" in spec:
         return Literal[tuple(spec["enum"])]
-    kind = str(spec.get("type"))
+    if isinstance(kinds := spec.get("type"), list) and kinds:
+        return reduce(or_, (_hint_for({**spec, "type": kind}) for kind in kinds))
+    kind = str(kinds)
     hint = _JSON_TYPES.get(kind, Any)
     bounds = {ours: spec[key] for key, ours in _BOUNDS.get(kind, {}).items() if type(spec.get(key)) in (int, float)}
     # pydantic takes only whole bounds for an integer or a length.

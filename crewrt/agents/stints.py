@@ -14,7 +14,9 @@ class Stint:
     def __init__(self, work: "AgentRun") -> None:
         self.agent = agent = work.agent
         is_capped = "max_iter" in agent.model_fields_set and "max_turns" not in work.brief.options
-        self.last_turn = work.turns + agent.max_iter if is_capped else math.inf
+        self.rounds = agent.max_iter if is_capped else math.inf
+        self.first_turn = work.turns
+        """Of its latest try at an answer."""
         seconds = agent.max_execution_time
         self.deadline = seconds and asyncio.get_running_loop().time() + seconds
         self.account = agent.budget and Account(agent.budget, work.charges, since=len(work.charges))

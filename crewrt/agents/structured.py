@@ -23,30 +23,36 @@ _decoder = json.JSONDecoder()
 def parse_answer(text: str, model: type[M]) -> M:
     """Try the whole text, then each JSON value in it, the last one first: a model restates before it answers.
 
-    So one that is valid does not count if a later one with its keys is not.
+    So one that is valid does not count if a later one, with mostly its keys, is not.
     """
     problem = "It holds no complete JSON value"
-    longest, later_keys, blank = 0, set[str](), None
+    longest, blank = 0, None
+    failed: list[set[str]] = []
     for is_whole, candidate in chain([(True, text)], ((False, part) for part in _values_in(text))):
         try:
             answer = model.model_validate_json(candidate)
         except ValidationError as error:
             if error.errors()[0]["type"] != "json_invalid" and len(candidate) > longest:
                 problem, longest = list_problems(error), len(candidate)
-            if not is_whole:
-                later_keys.update(_KEY.findall(candidate))
+            failed += [] if is_whole else [_keys_in(candidate)]
             continue
         if answer.model_fields_set or not model.model_fields:
-            if later_keys and not later_keys.isdisjoint(_KEY.findall(candidate)):
-                raise OutputValidationError(problem, raw=text)
+            own = _keys_in(candidate) if failed else set()
+            if any(len(keys & own) > len(keys) / 2 for keys in failed):
+                raise OutputValidationError(problem if longest else "Its last JSON value is broken", raw=text)
             return answer
-        if candidate.strip("{} \t\r\n"):
+        if keys := _keys_in(candidate):
             problem, longest = f"It has none of the fields {', '.join(model.model_fields)}", len(candidate)
+            failed.append(keys)
         else:
             blank = answer
-    if blank is None or longest or later_keys:  # `{}` counts only where nothing else could be meant
+    if blank is None or any(failed):  # `{}` counts only where nothing else could be meant
         raise OutputValidationError(problem, raw=text)
     return blank
+
+
+def _keys_in(candidate: str) -> set[str]:
+    return set(_KEY.findall(candidate))
 
 
 def _values_in(whole: str) -> Iterator[str]:

@@ -5,7 +5,6 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from crewrt import events
-from crewrt.agents.edits import Watch, make_edit
 from crewrt.agents.prompts import CONTEXT_DIVIDER
 from crewrt.agents.results import as_text
 from crewrt.crews.output import CrewOutput, TaskOutput
@@ -145,24 +144,18 @@ class CrewRun(Step[CrewOutput]):
     async def _finish_with(self, callback: Any, index: int, result: Any) -> Any:
         """The callback may change the answer or return anything in its place. On resume, so does its record."""
 
-        outputs = [output for output in self.task_outputs.values() if output]
-        before = (result if isinstance(result, CrewOutput) else self._output(outputs)).model_copy()
-
         async def finish() -> dict[str, Any]:
-            watch = None if self.run.journal.claim is None else Watch(before, self)
             returned = await call_user(callback, result)
             returned = result if returned is None else returned
-            return (
-                {"edit": watch.edit_in(returned)} if watch and isinstance(returned, CrewOutput) else {"value": returned}
-            )
+            if self.run.journal.claim is None or not isinstance(returned, CrewOutput):
+                return {"value": returned}
+            return {"answer": returned.answer()}
 
         saved = await recorded(self, f"after_kickoff:{index}", finish, getattr(result, "raw", None))
         if "value" in saved:
             return saved["value"]
-        output = self._output(outputs)
-        output.raw = before.raw
-        output.set_structure(before.structure)
-        make_edit(output, saved["edit"], self)
+        output = self._output([output for output in self.task_outputs.values() if output])
+        output.take_answer(saved["answer"])
         return output
 
     def _output(self, outputs: list[TaskOutput]) -> CrewOutput:

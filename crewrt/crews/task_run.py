@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from crewrt import events
 from crewrt.agents import prompts
 from crewrt.agents.brief import Brief
-from crewrt.agents.edits import Edit, Watch, make_edit
 from crewrt.agents.loop import AgentRun
 from crewrt.agents.output import AgentOutput
 from crewrt.agents.placeholders import fill
@@ -60,18 +59,11 @@ class TaskRun(Step[TaskOutput]):
                 self, "output_file", lambda: in_thread(self._write_files, output), (output.raw, self.kickoff.inputs)
             )
         for index, callback in enumerate(distinct([task.callback, crew.task_callback])):
-            if edit := await recorded(
-                self, f"callback:{index}", partial(self._call_back, callback, output), output.raw
-            ):
-                make_edit(output, edit, self)
+            if edited := await recorded(self, f"callback:{index}", partial(_call_back, callback, output), output.raw):
+                output.take_answer(edited)
         if crew.output_log_file:
             await self._log("completed", output=output.raw)
         return output
-
-    async def _call_back(self, callback: Any, output: TaskOutput) -> Edit | None:
-        watch = Watch(output, self)
-        await call_user(callback, output)
-        return watch.edit_in(output) or None
 
     def skip(self) -> TaskOutput:
         output = self._output(stop_reason="skipped", run_id=self.kickoff.run.run_id)
@@ -186,6 +178,13 @@ class TaskRun(Step[TaskOutput]):
 
     def emit_failed(self, error: str) -> None:
         self.emit(events.TaskFailedEvent, task=self.task, error=error)
+
+
+async def _call_back(callback: Any, output: TaskOutput) -> dict[str, Any] | None:
+    """Return the answer if the callback has edited it, so that a resume sees the edit too."""
+    before = output.answer()
+    await call_user(callback, output)
+    return after if (after := output.answer()) != before else None
 
 
 async def _ask_for_feedback(work: AgentRun, answer: AgentOutput) -> str | None:

@@ -1,19 +1,18 @@
 """Find what a method changed in a flow's state, and apply such changes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from copy import copy
 from itertools import dropwhile
 from typing import Any, Literal
 
 from crewrt.runtime.codec import pack, parts_of, unpack
-from crewrt.runtime.copies import ATOMS, clone, put_part, remove_part
+from crewrt.runtime.copies import ATOMS, clone_within, put_part, remove_part, twin
 from crewrt.runtime.equality import equal, exactly, unequal_places
 
 Path = tuple[Any, ...]
-Action = Literal["set", "delete", "create", "extend", "add", "remove", "order", "attach", "splice", "count"]
+Action = Literal["set", "delete", "create", "extend", "add", "remove", "order", "splice", "count"]
 Change = tuple[Action, Path, Any]
 """`create` puts an empty container where there is none; `extend` is for lists, `add` and `remove` for sets.
-`order` moves keys to the end of a dict. `attach` sets a model's private attributes, whose values are never stored.
+`order` moves keys to the end of a dict.
 
 `splice` replaces a stretch of a list, and `count` moves a number. Only the records of steps inside a method hold those.
 """
@@ -30,7 +29,7 @@ def differences(old: Any, new: Any, path: Path = (), lists: ListDifferences | No
         yield "create", path, kind()
         old = kind()
     if type(old) is not kind:
-        yield "set", path, clone(new)
+        yield "set", path, clone_within(new)
     elif kind is list and (lists or len(new) >= len(old)):
         yield from (lists or _list_differences)(old, new, path)
     elif kind is set:
@@ -40,13 +39,9 @@ def differences(old: Any, new: Any, path: Path = (), lists: ListDifferences | No
             yield "add", path, new - old
     elif kind in ATOMS or (parts := parts_of(new)) is None:
         if not equal(old, new):
-            yield "set", path, clone(new)
+            yield "set", path, clone_within(new)
     else:
         yield from _part_differences(parts_of(old) or {}, parts, path, lists, isinstance(new, dict))
-        if private := getattr(new, "__pydantic_private__", None):
-            earlier = old.__pydantic_private__ or {}
-            if fresh := {name: item for name, item in private.items() if earlier.get(name, ABSENT) is not item}:
-                yield "attach", path, fresh
 
 
 def overlooked(old: Any, new: Any, path: Path = ()) -> Iterator[Change]:
@@ -87,7 +82,7 @@ def _part_differences(
 def _list_differences(old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
     if len(new) > len(old):
         is_appended = equal(old, new[: len(old)])
-        yield ("extend", path, clone(new[len(old) :])) if is_appended else ("set", path, clone(new))
+        yield ("extend", path, clone_within(new[len(old) :])) if is_appended else ("set", path, clone_within(new))
     else:
         for place in unequal_places(old, new):
             yield from differences(old[place], new[place], (*path, place))
@@ -101,7 +96,7 @@ def applied(state: Any, changes: Sequence[Change]) -> Any:
     def own(holder: Any, key: Any) -> Any:
         value = value_at(holder, (key,))
         if id(value) not in owned:
-            value = value.copy() if type(value) in (dict, list, set) else copy(value)
+            value = value.copy() if type(value) in (dict, list, set) else twin(value)
             owned[id(value)] = value
             put_part(holder, key, value)
         return value
@@ -124,8 +119,6 @@ def apply_to(root: list[Any], changes: Sequence[Change], own: Callable[[Any, Any
             parts = own(holder, key)
             for name in filter(parts.__contains__, value):
                 parts[name] = parts.pop(name)
-        elif action == "attach":
-            own(holder, key).__pydantic_private__.update(value)
         elif action == "splice":
             own(holder, key)[value[0] : value[1]] = value[2]
         elif action != "create":
@@ -142,10 +135,7 @@ def value_at(value: Any, path: Path) -> Any:
 
 
 def pack_changes(changes: Sequence[Change]) -> list[Any]:
-    return [
-        [action, pack(list(path), "A key"), pack({} if action == "attach" else value, name_of(path))]
-        for action, path, value in changes
-    ]
+    return [[action, pack(list(path), "A key"), pack(value, name_of(path))] for action, path, value in changes]
 
 
 def unpack_changes(packed: Sequence[Any]) -> list[Change]:

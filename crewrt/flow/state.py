@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from crewrt.errors import ConfigurationError, StateConflictError
 from crewrt.flow.changes import ABSENT, Change, Path, applied, differences, name_of, overlooked, value_at
-from crewrt.runtime.copies import TOO_DEEP, clone
+from crewrt.runtime.copies import TOO_DEEP, clone_within
 from crewrt.runtime.equality import exactly
 
 
@@ -41,7 +41,7 @@ class Version:
 
 class SharedState:
     def __init__(self, value: Any, rules: Mapping[str, Merge]) -> None:
-        self.version = Version(0, clone(value))
+        self.version = Version(0, clone_within(value))
         self._rules = rules
         self.lock = Lock()
         self._stray: tuple[Any, Any] | None = None
@@ -55,7 +55,7 @@ class SharedState:
 
     def outside_view(self) -> Any:
         if self._spare is None:
-            self._spare = clone(self.version.value)
+            self._spare = clone_within(self.version.value)
         return self._spare
 
     def view_of(self, base: Version) -> Any:
@@ -63,12 +63,12 @@ class SharedState:
         if base is self.version and (spare := self._spare) is not None:
             self._spare = None
             return spare
-        return clone(base.value)
+        return clone_within(base.value)
 
     def stray_view(self) -> Any:
         """For a thread that belongs to no method that we know of."""
         with self.lock:
-            self._stray = self._stray or (self.version.value, clone(self.version.value))
+            self._stray = self._stray or (self.version.value, clone_within(self.version.value))
             return self._stray[1]
 
     def check_strays(self) -> None:
@@ -107,7 +107,9 @@ class SharedState:
                 if field not in merged:
                     merged.add(field)
                     values = (value_at(state, field) for state in (self.version.value, base.value, view))
-                    resolved.append(("set", field, rule.function(*(None if v is ABSENT else clone(v) for v in values))))
+                    resolved.append(
+                        ("set", field, rule.function(*(None if v is ABSENT else clone_within(v) for v in values)))
+                    )
             else:
                 self._check(change, base, writer)
                 resolved.append(change)

@@ -228,7 +228,8 @@ class ModelCall(Step[Reply]):
             self._emit(events.LLMCallRetryEvent, attempt=self._retries, delay=delay, error=reason)
 
     async def _wait_for_rate_limits(self) -> None:
-        for owner in (self.cast.agent, self.cast.crew):
+        first = getattr(self.parent, "entry", None)  # its limit holds after a transfer too
+        for owner in (self.cast.agent, self.cast.crew, None if first is self.cast.agent else first):
             if owner is not None and owner.limiter is not None:
                 await owner.limiter.acquire()
 

@@ -78,7 +78,7 @@ def pack(value: Any, name: str) -> Any:
     except _Unstorable as error:
         raise CheckpointError(
             f"{name}{error.path} is a {error.kind}, which a checkpoint can't store. Use plain data, dates, sets, "
-            "enums, dataclasses or pydantic models; keep clients and secrets in `context`."
+            "enums, dataclasses or pydantic models; give clients and secrets to kickoff as its `context`."
         ) from None
     except RecursionError:
         raise CheckpointError(f"{name} holds itself or is nested too deeply for a checkpoint. Flatten it.") from None

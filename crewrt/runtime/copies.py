@@ -1,6 +1,7 @@
 """Copy the containers of a value, and change its parts without running validators."""
 
 from collections import deque
+from collections.abc import Callable
 from copy import copy
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -27,15 +28,27 @@ ATOMS = frozenset({str, int, float, bool, type(None), bytes, Decimal, UUID, date
 _SEQUENCES = (list, tuple, set, deque, bytearray)
 
 
-def clone(value: Any) -> Any:
+def clone(value: Any, shallow: Callable[[Any], Any] = copy) -> Any:
     """Copy the containers. Any other object, such as a client, is shared."""
     try:
-        return value if type(value) in ATOMS else _clone(value, [MOST_VALUES])
+        return value if type(value) in ATOMS else _clone(value, [MOST_VALUES], shallow)
     except RecursionError:
         raise ConfigurationError(TOO_DEEP) from None
 
 
-def _clone(value: Any, room: list[int]) -> Any:
+def clone_within(value: Any) -> Any:
+    """For the copies of one run's state, which share the private attributes of its models."""
+    return clone(value, twin)
+
+
+def twin(value: Any) -> Any:
+    duplicate = copy(value)
+    if isinstance(value, BaseModel):
+        object.__setattr__(duplicate, "__pydantic_private__", value.__pydantic_private__)
+    return duplicate
+
+
+def _clone(value: Any, room: list[int], shallow: Callable[[Any], Any]) -> Any:
     kind = type(value)
     if kind in ATOMS:
         return value
@@ -48,14 +61,14 @@ def _clone(value: Any, room: list[int]) -> Any:
     if parts is None:
         make = kind if kind in (list, tuple) else getattr(kind, "_make", None)  # that of a named tuple
         if make and not ATOMS.issuperset(map(type, value)):
-            return make([_clone(item, room) for item in value])
+            return make([_clone(item, room, shallow) for item in value])
         return value.copy() if kind is list else value if isinstance(value, tuple) else copy(value)
     if kind is not dict:
         note_class(kind)
-    duplicate = value.copy() if kind is dict else copy(value)
+    duplicate = value.copy() if kind is dict else shallow(value)
     if not ATOMS.issuperset(map(type, parts.values())):
         for key, item in parts.items():
-            put_part(duplicate, key, _clone(item, room))
+            put_part(duplicate, key, _clone(item, room, shallow))
     return duplicate
 
 

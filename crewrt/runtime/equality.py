@@ -28,7 +28,7 @@ shortcut: ContextVar[Shortcut | None] = ContextVar("crewrt_shortcut", default=No
 
 _TOLD_BY_REPR = (Decimal, datetime, time)
 """Their `==` does not see places or zones."""
-_MODEL_PARTS = ("__dict__", "__pydantic_extra__", "__pydantic_private__")
+_MODEL_PARTS = ("__dict__", "__pydantic_extra__")
 _fields_of = attrgetter("__dict__")
 _verdicts: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
@@ -87,9 +87,7 @@ def _compare(one: Any, other: Any) -> bool:
 
 
 def _are_of_one_closed_model(items: list[BaseModel]) -> bool:
-    kind = type(items[0])
-    is_closed = kind.model_config.get("extra") != "allow" and not kind.__private_attributes__
-    return is_closed and len(set(map(type, items))) == 1
+    return items[0].model_config.get("extra") != "allow" and len(set(map(type, items))) == 1
 
 
 def _all_same(ones: Iterable[Any], others: Iterable[Any], sample: int) -> bool:

@@ -101,18 +101,18 @@ def for_whom(host: Scope, options: Mapping[str, Any], definition: Any) -> str:
         # As it first was, since tools that change it do not run again.
         seen = host.contexts = host.contexts or {}
         if id(context) not in seen:
-            seen[id(context)] = context, fingerprint_of(_outline_of(context, depth=3))
+            seen[id(context)] = context, fingerprint_of(outline_of(context, depth=3))
         parts.append(seen[id(context)][1])
-    return fingerprint_of(host.path, _outline_of(parts, depth=4))
+    return fingerprint_of(host.path, outline_of(parts, depth=4))
 
 
-def _outline_of(value: Any, depth: int) -> Any:
+def outline_of(value: Any, depth: int) -> Any:
     """The plain values near the top of any object. It costs little, however much the object leads to."""
     if value is None or isinstance(value, str | int | float):
         return value
     most = _OUTLINED if depth else 0
     if isinstance(value, list | tuple):
-        return [_outline_of(item, depth - 1) for item in value[:most]]
+        return [outline_of(item, depth - 1) for item in value[:most]]
     if isinstance(value, set | frozenset):
         return sorted(map(str, value))[:most]
     if not isinstance(value, Mapping):
@@ -120,4 +120,4 @@ def _outline_of(value: Any, depth: int) -> Any:
         if not (public := [name for name in names if not name.startswith("_")]):
             return type(value).__name__ if " at 0x" in (text := repr(value)) else text
         value = {name: getattr(value, name, None) for name in public}
-    return {str(name): _outline_of(item, depth - 1) for name, item in islice(value.items(), most)}
+    return {str(name): outline_of(item, depth - 1) for name, item in islice(value.items(), most)}

@@ -95,8 +95,12 @@ class Question(Step[dict[str, Any]]):
 
 
 def _nearest(scope: Scope, name: str) -> Callable[..., Any] | None:
-    """Kickoff's option wins, then the innermost agent or crew that has one."""
-    holders = (holder for outer in scope.lineage() for holder in (outer.cast.agent, outer.cast.crew))
+    """Kickoff's option wins, then the innermost that has one: the speaker, the first agent or a crew."""
+    holders = (
+        holder
+        for outer in scope.lineage()
+        for holder in (outer.cast.agent, getattr(outer, "entry", None), outer.cast.crew)
+    )
     return scope.cast.options.get(name) or next(filter(None, (getattr(h, name, None) for h in holders)), None)
 
 

@@ -11,6 +11,7 @@ from pydantic_core import from_json, to_json
 from crewrt.definition import did_you_mean
 from crewrt.errors import CheckpointError, ConfigurationError, RunNotFoundError
 from crewrt.runtime.answers import HumanRequest
+from crewrt.runtime.codec import pack, unpack
 from crewrt.runtime.journal import Header, Journal, Record, Status, is_within
 from crewrt.runtime.run import new_run_id
 from crewrt.runtime.values import as_stored
@@ -85,7 +86,8 @@ class RuntimeState:
 
     @property
     def inputs(self) -> dict[str, Any]:
-        return dict(self.header["request"].get("inputs", {}))
+        stored = self.header["request"].get("inputs", {})
+        return dict(unpack(stored) if self.header["kind"] == "flow" else stored)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -158,7 +160,9 @@ class RuntimeState:
                 records.append(record)
         records.append({"op": "fork", "path": step or "", "at": time.time()})
         request = dict(self.header["request"])
-        if inputs is not None:
+        if inputs is not None and self.header["kind"] == "flow":
+            request["inputs"] = pack({**self.inputs, **inputs}, "inputs")
+        elif inputs is not None:
             request["inputs"] = as_stored({**self.inputs, **inputs}, "inputs")
         origin = {"parent_id": self.run_id, "ancestors": self.lineage, "forked_at": step}
         header = {**self.header, **origin, "run_id": run_id or new_run_id(), "request": request}

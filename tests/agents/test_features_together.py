@@ -75,9 +75,12 @@ async def test_a_runs_cache_keeps_apart_the_users_of_its_inner_kickoffs():
     class ForAll(Flow):
         @start()
         async def go(self):
-            return [(await team.kickoff(context=user)).raw for user in ("Ann", "Bob")]
+            said, context = [], []
+            for context[:] in (["Ann"], ["Bob"]):
+                said.append((await team.kickoff(context=context)).raw)
+            return said + [(await team.kickoff(context=user)).raw for user in ("Ann", "Bob")]
 
-    assert await ForAll().kickoff() == ["Balance of Ann", "Balance of Bob"]
+    assert await ForAll().kickoff() == [f"Balance of {user}" for user in (["Ann"], ["Bob"], "Ann", "Bob")]
 
 
 async def test_a_shared_cache_does_not_keep_what_an_inner_agent_made_of_a_users_context():
@@ -220,6 +223,13 @@ async def test_an_agents_own_limits_hold_after_a_transfer_to_it(limit, error):
     assert len(calls) == 3 or error is ExecutionTimeoutError
 
 
+async def test_the_first_agents_handler_answers_after_a_transfer():
+    back = Agent(name="Back", llm=ScriptedLLM([ToolCall("refund", {}), "Refunded"]), tools=[refund])
+    llm = ScriptedLLM([ToolCall("transfer_to_agent", {"agent_name": "Back"})])
+    front = Agent(name="Front", llm=llm, sub_agents=[back], confirmation_handler=lambda *_: False)
+    assert "denied" in (await front.kickoff("Go")).tool_results[-1].result
+
+
 async def test_two_coworkers_of_one_role_can_both_be_reached():
     asks = [
         ToolCall("ask_question_to_coworker", {"question": "Who?", "context": "", "coworker": who})
@@ -291,6 +301,8 @@ class Delivery(BaseModel, strict=True):
         ({"value": {"type": "number", "exclusiveMinimum": 0.5}}, 0.5, None),
         ({"value": {"type": "number", "exclusiveMinimum": 0.5}}, 1, "1"),
         ({"value": {"type": "integer", "maximum": 100.0}}, 101, None),
+        ({"value": {"type": ["number", "null"], "maximum": 5}}, 6, None),
+        ({"value": {"type": ["number", "null"], "maximum": 5}}, None, "None"),
         ({"value": {"type": "string", "maxLength": 2}}, "abc", None),
         ({"properties": {"value": {"type": "array", "minItems": 1}}, "required": ["value"]}, [], None),
     ],

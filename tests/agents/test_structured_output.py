@@ -1,10 +1,10 @@
 from typing import Annotated
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field, RootModel, SecretStr
+from pydantic import AfterValidator, BaseModel, Field, RootModel, SecretStr, model_validator
 
 from crewrt import Crew, Task
-from crewrt.errors import ConfigurationError, OutputValidationError
+from crewrt.errors import ConfigurationError, GuardrailError, OutputValidationError
 from crewrt.testing import ScriptedLLM
 from tests.builders import agent
 from tests.model_server import Chat
@@ -116,6 +116,8 @@ async def test_an_example_or_a_draft_does_not_stand_in_for_a_bad_answer(model, r
         ('{"risks": ["fire"]} With none it would be {}.', ["fire"]),
         ('{"risks": ["fire"]} See [1] and {"source": 2}.', ["fire"]),
         ("```json\n{ }\n```", []),
+        ('{"risks": ["fire"]} Source: {"risks": 2, "url": "u"}', ["fire"]),
+        ("None found [1]. {}", []),
         ("{}", []),
     ],
 )
@@ -165,3 +167,31 @@ async def test_an_edit_to_one_field_leaves_the_others_as_they_were(checkpoint, o
     outputs.append(await team.resume("r", checkpoint=checkpoint))
 
     assert [output.pydantic for output in outputs] == [Invoice.model_validate_json(reply.replace("old", "new"))] * 3
+
+
+class Quote(BaseModel, extra="allow"):
+    count: int = Field(le=1000)
+    total: int = 0
+    buyer: str = Field(serialization_alias="buyerName")
+
+    @model_validator(mode="after")
+    def add_up(self):
+        self.total = self.count * 10
+        return self
+
+
+@pytest.mark.parametrize("count", [2, 2000])
+async def test_what_a_guardrail_edits_is_validated_and_what_it_removes_is_gone(count):
+    def cap(output):
+        output.pydantic.count = count
+        del output.pydantic.card
+        return True, output
+
+    helper = agent(
+        ScriptedLLM(['{"count": 500, "buyer": "Ann", "card": "4111"}']), guardrail=cap, response_format=Quote
+    )
+    if count == 2:
+        assert (await helper.kickoff("Go")).pydantic.model_dump() == {"count": 2, "total": 20, "buyer": "Ann"}
+    else:
+        with pytest.raises(GuardrailError, match="less than or equal to 1000"):
+            await helper.kickoff("Go")

@@ -537,3 +537,15 @@ async def test_methods_that_overlap_may_both_sort_a_dict():
     flow = type("Sorting", (Flow,), {"left": adding("a"), "right": adding("b")})(scores={"z": 1, "y": 2})
     await flow.kickoff()
     assert flow.state["scores"] == {"a": 0, "b": 0, "y": 2, "z": 1}
+
+
+async def test_a_forks_inputs_keep_their_types(checkpoint):
+    class Echo(Flow):
+        @start()
+        def go(self):
+            return self.state["day"], self.state["price"]
+
+    await Echo(checkpoint=checkpoint).kickoff({"day": date(2030, 1, 1), "price": Decimal("2.50")}, run_id="r")
+    fork = (await RuntimeState.load(checkpoint, "r")).fork(inputs={"day": date(2031, 1, 1)})
+    await fork.restore(checkpoint)
+    assert await Echo(checkpoint=checkpoint).resume(fork.run_id) == (date(2031, 1, 1), Decimal("2.50"))
