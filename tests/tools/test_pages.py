@@ -176,7 +176,7 @@ async def test_a_silent_site_is_a_timeout(site):
     [
         ("<tr>\n<td>\n<b>1</b>\n</td>\n<td>\n<b>200</b>\n</td>\n</tr>", "1 | 200"),
         ("<tr><th></th><th>2030</th></tr><tr><td>Sales</td><td>7</td></tr>", "| 2030\nSales | 7"),
-        ("<tr><td></td><td></td></tr><tr><td><p>a</p></td><td><p>b</p>c</td><td>d</td></tr>", "a\nb\nc | d"),
+        ("<tr><td></td><td></td></tr><tr><td><p>a</p></td><td><p>b</p>c</td><td>d</td></tr>", "a | b; c | d"),
         ("<nav><svg><path></nav><p>The story</p>", "The story"),
     ],
 )
@@ -221,3 +221,50 @@ async def test_a_page_is_read_in_the_charset_that_a_browser_would_use(site, star
     site.on("GET /", lambda: web.Response(body=body, content_type="text/html", charset=header))
 
     assert await local.arun(site.url) == "日本"
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        (
+            "$19<sup>99</sup> for 10<sup><b>3</b>0</sup> H<sub>2</sub>O",
+            "$19<sup>99</sup> for 10<sup>30</sup> H<sub>2</sub>O",
+        ),
+        ("<del>100</del><ins>80</ins> <s></s>or <s>9<p>8</s>7", "<del>100</del>80 or <del>9</del>\n<del>8</del>\n7"),
+        ("<span>19</span><span>99</span> in <b>20</b>24", "19 99 in 2024"),
+        ("<tr><td><p>Basic<td><td><p>Yes<tr><td><p>Pro<td><div>1<br>2</div><td>", "Basic | | Yes\nPro | 1; 2 |"),
+        (
+            "<table><tr><td rowspan=2>EU<td>1<td>2<tr><td>3<td>4<tr><td colspan=2>US<td>9",
+            "EU | 1 | 2\nEU | 3 | 4\nUS | US | 9",
+        ),
+        ("<table><tr><td>a<td>b<td rowspan=0>c<tr><td>d<tbody><tr><td>e<td colspan=x>f", "a | b | c\nd | | c\ne | f"),
+        ("<table><tr><td colspan=9><h1>Title</h1>Text<tr><td>a<td hidden>b<td>c", "# Title\nText\na | c"),
+        ("<table><tr><td>Menu<td><p>Text<table><tr><td>a<td>b</table></table>End", "Menu\nText\na | b\nEnd"),
+        ("<header><nav><a>Home</a></header><main>Story</main><nav>Links</nav>", "Home\nStory"),
+        ("<nav>Home<p>Story", "Home\nStory"),
+        ("<ol start=7><li>a<ul><li>b</ul><li><p>c<li value=20>d<li><h3>e</ol>", "7. a\n- b\n8. c\n20. d\n### 21. e"),
+        ("<ol reversed start=2><li>a<li hidden>b<li>c</ol><ol><li>d</ol>", "2. a\n1. c\n1. d"),
+        ("<p>In<p hidden>Out<div style='top:0; display: none'><div>a</div>b</div><img hidden>stock", "In\nstock"),
+        ("<body hidden><div><span hidden>a</div><p hidden=until-found>b<template><p>c</template>", "b"),
+    ],
+)
+async def test_a_page_keeps_its_meaning_as_text(site, source, text):
+    site.on("GET /", html(source))
+
+    assert await local.arun(site.url) == text
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "<table><tr>" + "<td colspan=999999999 rowspan=0>wide" * 2000 + "<tr><td>a" * 20_000,
+        "<table><tr>" + "<td>" * 20_000 + "<td rowspan=0>far" + "<tr><td>a" * 20_000,
+        "<table><tr><td>a<td>" * 10_000,
+        "<b>" * 50_000 + "<li>a</i></p>" * 10_000,
+    ],
+    ids=["spans", "gaps", "tables", "depth"],
+)
+async def test_spans_and_nesting_do_not_multiply_a_page(site, source):
+    site.on("GET /", html(source))
+
+    assert len(await ScrapeWebsiteTool(site.url, timeout=200).arun()) < 3 * len(source)
