@@ -65,13 +65,19 @@ def _read(file: BinaryIO) -> bytes:
     return file.read(LARGEST_FILE + 1)
 
 
-def _parts(file: BinaryIO | None, content: str | None, **given: Any) -> tuple[dict[str, Any], str | None]:
-    from crewrt.rules.markdown import read_parts
+def _parts(file: BinaryIO | None, content: str | None, **given: Any) -> tuple[dict[str, Any], str | None, str | None]:
+    """The metadata and the content; and, if the file has front matter, all its text with the options applied."""
+    from crewrt.rules.markdown import as_text, read_parts, write_rule
 
-    if file and content is not None:
+    options = {key: value for key, value in given.items() if value not in (None, ())}
+    if not file:
+        return options, content, None
+    if content is not None:
         raise click.UsageError("Give --file or --content, and not both.")
-    metadata, content = read_parts(getattr(file, "name", "the input"), _read(file)) if file else ({}, content)
-    return metadata | {key: value for key, value in given.items() if value not in (None, ())}, content
+    name, data = getattr(file, "name", "the input"), _read(file)
+    metadata, content = read_parts(name, data)
+    has_front_matter = content != as_text(name, data)
+    return metadata | options, content, write_rule(name, data, options, None).decode() if has_front_matter else None
 
 
 @rules.command()
@@ -92,8 +98,12 @@ def init(folder: str) -> None:
 @on_repository
 async def create(workflow: "RulesWorkflow", path: str, message: str | None, **given: Any) -> None:
     """Draft a new rule."""
-    metadata, content = _parts(**given)
-    _print_place(await workflow.create_rule(path, metadata, content or "", message=message))
+    metadata, content, whole = _parts(**given)
+    async with workflow.change(message or f"Create {path}") as change:
+        change.create(path, metadata, content or "")
+        if whole:
+            change.write(path, whole)
+    _print_place(await workflow.get_rule(path))
 
 
 @rules.command()
@@ -102,11 +112,15 @@ async def create(workflow: "RulesWorkflow", path: str, message: str | None, **gi
 @_message
 @on_repository
 async def update(workflow: "RulesWorkflow", path: str, message: str | None, **given: Any) -> None:
-    """Draft a change to a rule. What is not given stays."""
-    metadata, content = _parts(**given)
+    """Draft a change to a rule. What is not given stays, but a --file with front matter replaces the whole rule."""
+    metadata, content, whole = _parts(**given)
     if not metadata and content is None:
         raise click.UsageError("Give something to change, such as --title or --file.")
-    _print_place(await workflow.update_rule(path, metadata, content, message=message))
+    async with workflow.change(message or f"Update {path}") as change:
+        change.update(path, metadata, content)
+        if whole:
+            change.write(path, whole)
+    _print_place(await workflow.get_rule(path))
 
 
 @rules.command()
@@ -202,7 +216,12 @@ async def show(workflow: "RulesWorkflow", path: str, status: Any, as_json: bool)
         print_json(rule)
         return
     facts = {"status": f"{rule.status} on {rule.branch}", "slugs": ", ".join(rule.slugs), "tags": ", ".join(rule.tags)}
-    lines = [f"{key}: {value}\n" for key, value in [*facts.items(), ("role", rule.role), *rule.extra.items()] if value]
+    shown = [*facts.items(), ("role", rule.role), *rule.extra.items()]
+    lines = [
+        f"{key}: {str(value).lower() if isinstance(value, bool) else value}\n"
+        for key, value in shown
+        if value not in (None, "", [], {})
+    ]
     print_answer(f"{rule.title}\n{''.join(lines)}\n{rule.content.strip()}\n")
 
 

@@ -20,7 +20,7 @@ from crewrt.threads import in_thread
 Listing = tuple[list[Rule], dict[str, str]]
 """The rules, and why each of the other files can't be read."""
 
-_FILE = "index-1.db"  # a change to how rules are read needs a new name
+_FILE = "index-2.db"  # a change to how rules are read needs a new name
 # Drafts have a scope apart, so no race can show one as published. All other branches share it, as they differ little.
 _PUBLISHED, _OTHER = "published", "other"
 

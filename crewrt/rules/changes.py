@@ -12,7 +12,7 @@ from crewrt.rules.errors import (
     RuleFormatError,
     RuleNotFoundError,
 )
-from crewrt.rules.markdown import Metadata, as_bytes, check_size, read_parts, write_rule
+from crewrt.rules.markdown import Metadata, as_bytes, check_size, read_parts, saved_like, write_rule
 from crewrt.rules.merging import Version, combine, contents, newest_base
 from crewrt.rules.paths import PathLike, check_no_clash, rule_path
 from crewrt.rules.repository import Blob, Edits
@@ -58,7 +58,11 @@ class Change:
     def write(self, path: PathLike, text: str) -> None:
         """Create or replace a whole file, front matter included."""
         name = rule_path(path)
-        self._add(f"Write {name}", lambda texts: texts.update({name: whole_file(name, text)}), name)
+
+        def step(texts: Texts) -> None:
+            texts[name] = whole_file(name, text, texts.get(name))
+
+        self._add(f"Write {name}", step, name)
 
     def rename(self, path: PathLike, new_path: PathLike) -> None:
         old, new = rule_path(path), rule_path(new_path)
@@ -90,9 +94,9 @@ class Change:
         return {path: after.get(path) for path in self.paths if after.get(path) != before.get(path)}
 
 
-def whole_file(path: str, text: str) -> bytes:
+def whole_file(path: str, text: str, previous: bytes | None) -> bytes:
     read_parts(path, data := as_bytes(path, text))
-    return data
+    return saved_like(previous, path, data) if previous else data
 
 
 async def save(turn: Turn, change: Change, message: str | None) -> None:
@@ -140,10 +144,11 @@ async def discard(turn: Turn, name: str) -> list[str]:
 
 async def resolve(turn: Turn, branch: Branch, texts: Mapping[str, str | None]) -> None:
     resolved: Edits = {}
+    drafted = await contents(turn.repository, {path: new for path, (_, new) in branch.changes.items() if path in texts})
     for path, text in texts.items():
         if path not in branch.changes:
             raise RuleNotFoundError(f"{branch.name} does not change {path!r}, only {', '.join(branch.changes)}.")
-        resolved[path] = None if text is None else whole_file(rule_path(path), text)
+        resolved[path] = None if text is None else whole_file(rule_path(path), text, drafted.get(path))
     edits = await combine(turn.repository, turn.main, [branch], resolved)
     await _check_room(turn, [path for path, new in edits.items() if new is not None], edits)
     await turn.join(branch.name, [branch], turn.main, edits, f"Catch up with {turn.repository.main}", event="edit")

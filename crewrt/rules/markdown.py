@@ -1,9 +1,11 @@
 """Read and write a rule's file: YAML front matter, then Markdown."""
 
+import codecs
 import io
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -24,6 +26,7 @@ _TEXTS, _LISTS = ("title", "role"), ("slugs", "tags")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _OPENING = re.compile(r"\s*---[ \t]*\n")
 _CLOSING = re.compile(r"^(---|\.\.\.)[ \t]*$\n?", re.MULTILINE)
+_FENCED = re.compile(r"^ {0,3}(`{3,}+(?![^\n]*`)|~{3,}+).*?(^ {0,3}\1[`~]*[ \t]*$|\Z)", re.MULTILINE | re.DOTALL)
 
 
 def check_size(path: str, data: bytes) -> None:
@@ -48,10 +51,18 @@ def as_bytes(path: str, text: str) -> bytes:
     return text.encode(errors="surrogatepass")  # which reading it back refuses, with a message
 
 
+def saved_like(previous: bytes, path: str, data: bytes) -> bytes:
+    """With the line ends and the BOM of the previous version, so that only the edited lines differ."""
+    line_end = re.search(rb"\r\n?|\n", previous)
+    data = as_text(path, data).encode().replace(b"\n", line_end[0] if line_end else b"\n")
+    check_size(path, data := codecs.BOM_UTF8 * previous.startswith(codecs.BOM_UTF8) + data)
+    return data
+
+
 def read_rule(path: str, data: bytes) -> dict[str, Any]:
     """The fields of a `Rule` that its file gives, as JSON."""
     metadata, content = read_parts(path, data)
-    heading = None if metadata.get("title") else re.search(r"^# +(\S.*)", content, re.MULTILINE)
+    heading = None if metadata.get("title") else re.search(r"^# +(\S.*)", _FENCED.sub("", content), re.MULTILINE)
     return {
         "title": metadata.pop("title", "") or (heading[1].strip() if heading else PurePosixPath(path).stem),
         "slugs": metadata.pop("slugs", []),
@@ -65,21 +76,59 @@ def read_rule(path: str, data: bytes) -> dict[str, Any]:
 def read_parts(path: str, data: bytes) -> tuple[dict[str, Any], str]:
     """The metadata that the file states, and its content."""
     front, content = _split(path, as_text(path, data))
-    return {key: _value(path, key, node) for key, (_, node) in _pairs(path, front).items()}, content
+    return _values(path, front), content
 
 
 def write_rule(path: str, previous: bytes, metadata: Metadata | None, content: str | None) -> bytes:
-    """The file with these changes. A key that is not given stays as it is written, and one given as None goes."""
+    """The file with these changes. A key whose value does not change stays as written, and one given as None goes."""
     front, old_content = _split(path, as_text(path, previous))
-    if given := _given(path, metadata):
-        pairs: dict[str, Any] = _pairs(path, front)
-        for key, value in given.items():
-            pairs[key] = None if value is None else (_node(path, key), _node(path, value))
-        mapping = yaml.MappingNode("tag:yaml.org,2002:map", [pair for pair in pairs.values() if pair])
-        front = yaml.serialize(mapping, allow_unicode=True, width=10_000)
-    data = as_bytes(path, f"---\n{front}---\n") + as_bytes(path, old_content if content is None else content)
-    read_parts(path, data)
-    return as_text(path, data).encode()
+    body = as_bytes(path, old_content if content is None else content)
+
+    def joined() -> bytes:
+        return as_bytes(path, f"---\n{front}---\n") + body
+
+    is_model, present = isinstance(metadata, BaseModel), _values(path, front)
+    if is_model and previous:  # as from `rule.metadata`, which holds the defaults and the empty keys too
+        defaults = read_rule(path, joined())
+        present |= {key: defaults[key] for key in _TEXTS + _LISTS}
+    for key, value in _given(path, metadata).items():
+        node = None if value is None else _node(path, value)
+        is_same = key in present and repr(present[key]) == repr(value)  # `==` takes 1 for True
+        if not (is_same and (node or is_model)):
+            front = _with_key(path, front, key, node)
+    read_parts(path, data := joined())
+    return saved_like(previous, path, data)
+
+
+def _with_key(path: str, front: str, key: str, value: yaml.Node | None) -> str:
+    """Only that key's text is replaced, unless the layout forbids it, as when all keys are within one { }."""
+    pairs = _pairs(path, front)
+    start = end = len(front)
+    if key in pairs:
+        old_key, old_value = pairs[key]
+        start, end = old_key.start_mark.index, len(front[: _end_of(old_value)].rstrip())
+        if isinstance(value, yaml.CollectionNode) and isinstance(old_value, yaml.CollectionNode):
+            value.flow_style = old_value.flow_style
+    entry: Pairs = {key: (_node(path, key), value)} if value else {}
+    rest_of_line, _, rest = front[end:].partition("\n")
+    spliced = front[:start] + (f"{_as_yaml(entry)[:-1]}{rest_of_line}\n" if entry else "") + rest
+    rewritten = _as_yaml({name: pair for name, pair in (pairs | entry).items() if value or name != key})
+    with suppress(RuleFormatError):
+        if _values(path, spliced) == _values(path, rewritten):
+            return spliced
+    return rewritten
+
+
+def _end_of(node: yaml.Node) -> int:
+    """The mark of an indented list or mapping lies after the comments that follow it."""
+    while isinstance(node, yaml.CollectionNode) and not node.flow_style:
+        node = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
+    return int(node.end_mark.index)
+
+
+def _as_yaml(pairs: Pairs) -> str:
+    mapping = yaml.MappingNode("tag:yaml.org,2002:map", list(pairs.values()))
+    return str(yaml.serialize(mapping, allow_unicode=True, width=10_000))
 
 
 def _split(path: str, text: str) -> tuple[str, str]:
@@ -136,6 +185,10 @@ def _canonical(key: str) -> str:
     return folded if folded in _TEXTS + _LISTS else key
 
 
+def _values(path: str, front: str) -> dict[str, Any]:
+    return {key: _value(path, key, node) for key, (_, node) in _pairs(path, front).items()}
+
+
 def _value(path: str, key: str, node: yaml.Node) -> Any:
     if key in _TEXTS:
         return _as_written(path, key, node)
@@ -146,7 +199,7 @@ def _value(path: str, key: str, node: yaml.Node) -> Any:
             items = _as_written(path, key, node).split(",")
         return [item.strip() for item in items if item.strip()]
     try:
-        return json.loads(json.dumps(SafeConstructor().construct_document(node), default=str, skipkeys=True))
+        return json.loads(json.dumps(_Constructor().construct_document(node), default=str, skipkeys=True))
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         cause = getattr(error, "problem", error)
         raise RuleFormatError(f"The value of {key!r} in {path} can't be read: {cause}. Quote it.") from None
@@ -166,6 +219,15 @@ def _given(path: str, metadata: Metadata | None) -> dict[str, Any]:
     if not isinstance(metadata, Mapping | None):
         raise RuleFormatError(f"The metadata of {path} must be a dict, as in {{'title': 'Budget'}}. Text is content=.")
     return {_canonical(str(key)): value for key, value in (metadata or {}).items()}
+
+
+class _Constructor(SafeConstructor):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        """What YAML would write back differently, such as 1.10, 0042, NO or 17:30, stays text."""
+        value = super().construct_object(node, deep)
+        if not isinstance(node, yaml.ScalarNode) or isinstance(value, str | None):
+            return value
+        return value if SafeRepresenter().represent_data(value).value == node.value.lower() else node.value
 
 
 class _Representer(SafeRepresenter):

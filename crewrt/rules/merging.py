@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from crewrt.rules.branches import Branch
 from crewrt.rules.errors import GitError, MergeConflictError, RuleFormatError
-from crewrt.rules.markdown import as_text, read_parts
+from crewrt.rules.markdown import as_text, read_parts, saved_like
 from crewrt.rules.paths import is_markdown
 from crewrt.rules.repository import Blob, Edits, Repository
 from crewrt.threads import in_thread
@@ -65,9 +65,10 @@ async def _merge_file(repository: Repository, path: str, ours: Version, base: Ve
     if not is_markdown(path) or any(v is None or (isinstance(v, Blob) and not v.is_file) for v in sides.values()):
         return None
     with suppress(RuleFormatError):
+        texts = await contents(repository, sides)
         folder = await in_thread(TemporaryDirectory)
         try:
-            names = await in_thread(_write_sides, Path(folder.name), path, await contents(repository, sides))
+            names = await in_thread(_write_sides, Path(folder.name), path, texts)
             code, merged, complaint = await repository.git.attempt("merge-file", "--stdout", *names)
         finally:
             await in_thread(folder.cleanup)
@@ -75,7 +76,7 @@ async def _merge_file(repository: Repository, path: str, ours: Version, base: Ve
             raise GitError(f"git merge-file failed on {path}: {complaint or f'exit code {code}'}")
         if code == 0:
             read_parts(path, merged)  # two sound edits can add up to a key that is there twice
-            return merged
+            return saved_like(texts["ours"], path, merged)
     return None
 
 

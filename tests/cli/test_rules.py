@@ -27,7 +27,8 @@ def requested(rules, *arguments):
 
 def test_the_life_cycle(rules, tmp_path):
     rules("create", "pay.md", "--title", "Pay\x1b[2J", "--tag", "finance", "--slug", "pay", "--content", "Monthly.")
-    rules("update", "pay.md", "--role", "guide", "--file", "-", stdin="---\nowner: x\n---\nWeekly.")
+    whole = '---\ntitle: "Pay\\e[2J"\ntags: finance\nowner: x\n---\nWeekly.'
+    rules("update", "pay.md", "--role", "guide", "--file", "-", stdin=whole)
     rules("rename", "pay.md", "hr/pay.md", "-m", "Move it")
     assert re.search(r"hr/pay.md +editing +Pay\[2J +finance", rules("list"))
 
@@ -68,3 +69,20 @@ def test_mistakes_get_a_message(rules):
     assert "'..'" in rules("create", "../x.md", code=1)
     assert "no request" in rules("merge", "123", code=1)
     assert "something to change" in rules("update", "x.md", code=2)
+
+
+def test_a_file_is_saved_and_shown_as_written(rules, tmp_path):
+    def saved(*command, text):
+        branch = rules(*command, "a.md", "--file", "-", stdin=text).split()[-1].rstrip(".")
+        return git(tmp_path / "repo", "show", f"{branch}:a.md")
+
+    values = "version: 1.10\ncode: 0042\ncountry: NO\ncutoff: 17:30\nlimit: 0\nopen: false\n"
+    text = f"---\n# Ask Ann\ntags: [public]\n{values}---\nBody"
+    assert saved("create", text=text) == text
+    assert values in rules("show", "a.md")
+    assert saved("update", text="Other") == text.replace("Body", "Other")
+
+    text = text.replace("tags: [public]\n", "")
+    assert saved("update", "--role", "guide", text=text) == text.replace("---\nBody", "role: guide\n---\nBody")
+    assert "already" in rules("create", "a.md", "--file", "-", stdin=text, code=1)
+    assert "no rule" in rules("update", "b.md", "--file", "-", stdin=text, code=1)

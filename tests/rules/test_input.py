@@ -59,7 +59,7 @@ async def test_other_keys_survive_an_update(wf, repo):
 
     rule = await wf.update_rule("c.md", {"title": "New", "gone": None, "since": datetime.date(2020, 1, 1)})
 
-    assert rule.extra == {"version": 1.1, "due": "2024-01-02", "owner": {"team": "x"}, "since": "2020-01-01"}
+    assert rule.extra == {"version": "1.10", "due": "2024-01-02", "owner": {"team": "x"}, "since": "2020-01-01"}
     assert "title: New\nversion: 1.10\ndue: 2024-01-02\n" in git(repo, "show", f"{rule.branch}:c.md")
 
 
@@ -129,3 +129,69 @@ async def test_a_draft_that_is_undone_goes_away(wf, repo):
     await publish(wf, "b.md")
 
     assert branches(repo) == ["main"]
+
+
+FRONT = """# Ask Zoë 🙂
+version: 1.10
+tags: [a]  # for search
+codes:
+    - 0042
+# Not Sweden
+country:   NO
+cutoff: 17:30
+owner:
+limit: 1
+note: |
+  # Kept
+"""
+
+
+async def test_an_update_rewrites_only_the_keys_that_change(wf, repo):
+    commit(repo, {"c.md": f"---\n{FRONT}---\nText"})
+    metadata = (await wf.get_rule("c.md")).metadata
+    assert (metadata.codes, metadata.country, metadata.cutoff, metadata.limit) == (["0042"], "NO", "17:30", 1)
+    metadata.tags = ["b"]
+
+    rule = await wf.update_rule("c.md", metadata)
+    expected = f"---\n{FRONT}---\nText".replace("[a]", "[b]")
+    assert git(repo, "show", f"{rule.branch}:c.md") == expected
+
+    await wf.update_rule("c.md", {"codes": None, "owner": None, "limit": True, "note": "New", "rate": 1e-7})
+    expected = expected.replace("codes:\n    - 0042\n", "").replace("owner:\nlimit: 1", "limit: true")
+    assert git(repo, "show", f"{rule.branch}:c.md") == expected.replace("|\n  # Kept", "New\nrate: 1.0e-07")
+    assert (await wf.get_rule("c.md")).extra["rate"] == 1e-7
+
+
+@pytest.mark.parametrize("front", ["{a: 1.10, b: 2}", "  a: 1.10\n  b: 2", "? b\n: 2\na: 1.10"])
+async def test_front_matter_in_any_layout_can_be_updated(wf, repo, front):
+    commit(repo, {"c.md": f"---\n{front}\n---\n"})
+    assert (await wf.update_rule("c.md", {"b": None, "c": [3]})).extra == {"a": "1.10", "c": [3]}
+
+
+async def test_edits_and_merges_keep_the_line_ends_and_the_bom(wf, repo):
+    def saved(text):
+        return ("\ufeff" + text.replace("\n", "\r\n")).encode()
+
+    commit(repo, {"c.md": saved(CLEAN), "d.md": saved(CLEAN)})
+    async with wf.change() as change:
+        change.update("c.md", {"title": "New"})
+        change.write("d.md", CLEAN + "Ours\n")
+    commit(repo, {"c.md": saved(CLEAN + "Theirs\n")})
+
+    await publish(wf, "c.md")
+
+    assert (repo / "c.md").read_bytes() == saved(CLEAN.replace("'1.10'", "New") + "Theirs\n")
+    assert (repo / "d.md").read_bytes() == saved(CLEAN + "Ours\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "title"),
+    [
+        ("```sh\n# comment\n```\n# Heading\n", "Heading"),
+        ("````\n```\n# comment\n````\n", "c"),
+        ("~~~\n# comment\n", "c"),
+        ("```inline```\n# Heading\n", "Heading"),
+    ],
+)
+async def test_a_comment_in_code_is_no_title(wf, content, title):
+    assert (await wf.create_rule("c.md", {}, content)).title == title
