@@ -1,12 +1,12 @@
 """Fetch a web page as text, with no service in between."""
 
 import asyncio
-import codecs
 import os
 import re
 from typing import Any
 
 import aiohttp
+import webencodings
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, IPvAnyNetwork
 from yarl import URL
 
@@ -22,7 +22,9 @@ from crewrt.tools.network import Networks, PrivateAddressError, read_up_to, sess
 MAX_REDIRECTS = 10
 _HARMLESS_HEADERS = ("user-agent", "accept", "referer", "connection", "upgrade-insecure-requests", "cache-control")
 # A declaration that can be read as ASCII is not in UTF-16, whatever it says.
-_DECLARED_CHARSET = re.compile(rb"""(?i)<(?:meta|\?xml)\s[^<>]*?(?:charset|encoding)\s*=\s*["']?(?!utf-?16)([\w-]+)""")
+_DECLARED_CHARSET = re.compile(
+    rb"""(?i)<(?:meta|\?xml)\s[^<>]*?(?:charset|encoding)\s*=\s*["']?(?!utf-?16|(?:cs)?unicode|ucs|iso-10646)([\w-]+)"""
+)
 
 
 class AnyPage(BaseModel):
@@ -119,14 +121,10 @@ class ScrapeWebsiteTool(BaseTool):
 
 def _decode(data: bytes, charset: str | None, *, is_markup: bool) -> str:
     """As a browser does: by a byte order mark, the header, or what the page says of itself."""
-    if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        charset = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-16"
-    elif not charset and is_markup and (declared := _DECLARED_CHARSET.search(data[:4096])):
+    if not charset and is_markup and (declared := _DECLARED_CHARSET.search(data[:4096])):
         charset = declared[1].decode()
-    try:
-        return data.decode(charset or "utf-8", errors="replace")
-    except (LookupError, ValueError):  # a charset that Python does not know, or one that is not for pages
-        return data.decode(errors="replace")
+    label = (charset or "").lower().replace("latin-", "latin")  # Python servers write latin1 with a dash
+    return webencodings.decode(data, webencodings.lookup(label) or webencodings.UTF8)[0]
 
 
 def _is_harmless(header: str) -> bool:

@@ -211,6 +211,7 @@ async def test_a_cache_does_not_answer_for_one_fixed_page_with_another(site):
         ('<?xml version="1.0" encoding="gbk"?>', "gbk", None),
         ('<meta charset="gbk">', "utf-8", "utf-8"),
         ('<meta charset="utf-16">', "utf-8", None),
+        ('<meta charset="unicode">', "utf-8", None),
         ("", "utf-16", None),
         ("", "utf-8-sig", "latin-1"),
         ("", "utf-8", "idna"),
@@ -268,3 +269,18 @@ async def test_spans_and_nesting_do_not_multiply_a_page(site, source):
     site.on("GET /", html(source))
 
     assert len(await ScrapeWebsiteTool(site.url, timeout=200).arun()) < 3 * len(source)
+
+
+@pytest.mark.parametrize(
+    ("label", "encoding", "text"),
+    [
+        ("iso-8859-1", "cp1252", "“Total” – €50"),
+        ("gb2312", "gbk", "朱镕基 價格"),
+        ("Shift_JIS", "cp932", "①髙橋 ㈱"),
+        ("Windows-31J", "cp932", "価格"),
+    ],
+)
+async def test_a_charsets_name_means_what_it_does_in_a_browser(site, label, encoding, text):
+    site.on("GET /", lambda: web.Response(body=text.encode(encoding), content_type="text/html", charset=label))
+
+    assert await local.arun(site.url) == text
