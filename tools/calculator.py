@@ -14,7 +14,8 @@ LONGEST_EXPRESSION = 500
 MOST_DIGITS = 1000
 
 _TOO_LARGE = 10**MOST_DIGITS
-_PERCENTAGE = re.compile(r"\S%\s*-|%\s*\+")  # Python reads 15% + 10 as the remainder of 15 / +10
+_PERCENTAGE = re.compile(r"\S%[\s-]|\d%\(|%\s*\+")  # Python reads 15% + 10 as the remainder of 15 / +10
+_THOUSANDS = re.compile(r"(?<![\d.])\d{1,3},\d{3}(?!\d)")  # and max(1,200, 950) as the largest of three numbers
 
 
 def _power(base: float, exponent: float) -> Any:
@@ -66,6 +67,9 @@ def calculate(expression: str) -> int | float:
         raise ToolError(f"The expression is over {LONGEST_EXPRESSION} characters. Work it out in parts.")
     if _PERCENTAGE.search(expression):
         raise ToolError("% gives a remainder, as in 7 % 4 or 7 % -4. Write a percentage such as 15% as (15 / 100).")
+    if found := _THOUSANDS.search(expression):
+        one, two = found[0].replace(",", ""), found[0].replace(",", ", ")
+        raise ToolError(f"{found[0]} is ambiguous. Write one number as {one}, or two with a space: {two}.")
     try:
         return _evaluate(ast.parse(expression.strip().replace("^", "**"), mode="eval").body)
     except (SyntaxError, ValueError):

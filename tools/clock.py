@@ -13,6 +13,9 @@ Unit = Literal["seconds", "milliseconds"]
 
 _PER_SECOND = {"seconds": 1, "milliseconds": 1000}
 _FORMATS = {"date": "%Y-%m-%d", "time": "%H:%M:%S", "long": "%A, %d %B %Y, %H:%M:%S %Z"}
+# Digits such as 20240115, 2024 or 202401151030 are a date, far more often than a Unix time in 1970 or 8383.
+_DATE = re.compile(r"(19|20)\d{6}")
+_DATE_LIKE = re.compile(r"(19|20)(\d{2}|\d{4}|\d{10}|\d{12})")
 
 
 @tool(idempotent=True, cache=False)
@@ -43,10 +46,15 @@ def format_date(timestamp: float | str, format: str = "iso", timezone: str = "UT
         unit: What a Unix time counts.
     """
     zone = _zone(timezone)
+    text = timestamp.strip() if isinstance(timestamp, str) else str(timestamp).removesuffix(".0")
+    if unit == "seconds" and _DATE_LIKE.fullmatch(text):
+        raise ToolError(
+            f"{text} looks like a date. Write it in ISO 8601, such as 2024-01-15 or 2024-01-15T10:30. "
+            f"If it is a Unix time, check `unit`, or write it as the string '{text}.0'."
+        )
     try:
-        # Eight digits are a date such as 20240115, far more often than a moment in the 1970s.
-        if isinstance(timestamp, str) and not re.fullmatch(r"(?!(19|20)\d{6}$)-?\d*\.?\d+", timestamp):
-            moment = datetime.fromisoformat(timestamp)
+        if _DATE.fullmatch(text) or (isinstance(timestamp, str) and not re.fullmatch(r"-?\d*\.?\d+", text)):
+            moment = datetime.fromisoformat(text)
             moment = moment.astimezone(zone) if moment.tzinfo else moment.replace(tzinfo=zone)
         else:
             moment = datetime.fromtimestamp(float(timestamp) / _PER_SECOND[unit], zone)

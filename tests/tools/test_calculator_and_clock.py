@@ -23,6 +23,7 @@ from crewrt.tools import (
         (" 1 + 2^3 * 2", 17),
         ("-7 // 2 + 7 % 4", -1),
         ("7%4 + 7 % -3", 1),
+        ("max(1, 200, 1000,950) + round(0.125,100) + 17 % (2 + 3)", 1002.125),
         ("2**100", 2**100),
         ("round(sqrt(2) * pi, 2)", 4.44),
         ("max(factorial(5), 2 ** -1)", 120),
@@ -82,6 +83,8 @@ def test_the_time_now():
     ("arguments", "text"),
     [
         ({"timestamp": 1234567890}, "2009-02-13T23:31:30+00:00"),
+        ({"timestamp": 20240115, "format": "date"}, "2024-01-15"),
+        ({"timestamp": "2024.0"}, "1970-01-01T00:33:44+00:00"),
         ({"timestamp": "20240115", "format": "date"}, "2024-01-15"),
         ({"timestamp": "1234567890000", "unit": "milliseconds", "format": "date"}, "2009-02-13"),
         ({"timestamp": "2024-07-01T12:00Z", "timezone": "America/New_York", "format": "%H:%M %Z"}, "08:00 EDT"),
@@ -96,6 +99,8 @@ def test_formatting(arguments, text):
     ("arguments", "message"),
     [
         ({"timestamp": 1234567890000}, "unit"),
+        ({"timestamp": 2024}, "looks like a date"),
+        ({"timestamp": "202401151030"}, "looks like a date"),
         ({"timestamp": "soon"}, "ISO 8601"),
         ({"timestamp": 0, "timezone": "Europe"}, "no time zone"),
         ({"timestamp": 0, "timezone": "../a"}, "no time zone"),
@@ -107,7 +112,15 @@ def test_bad_dates_say_what_to_change(arguments, message):
         format_date.run(**arguments)
 
 
-@pytest.mark.parametrize("expression", ["200 * 15% + 10", "80*25%-5", "(10 + 5)% - 3", "15 % + 10"])
+@pytest.mark.parametrize(
+    "expression", ["200 * 15% + 10", "80*25%-5", "(10 + 5)% - 3", "15 % + 10", "15% (200)", "15%(200)", "15% 200"]
+)
 def test_a_percentage_is_not_taken_for_a_remainder(expression):
     with pytest.raises(ToolError, match="percentage"):
+        calculate(expression)
+
+
+@pytest.mark.parametrize("expression", ["max(1,200, 950)", "1,200 + 950", "round(1,200.5)"])
+def test_a_thousands_separator_is_not_taken_for_a_comma_between_numbers(expression):
+    with pytest.raises(ToolError, match="Write one number as 1200, or two with a space: 1, 200"):
         calculate(expression)
