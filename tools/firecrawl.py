@@ -7,6 +7,7 @@ from typing import Any
 import anyio
 from pydantic import Field
 from pydantic.alias_generators import to_camel
+from pydantic_core import to_json
 from yarl import URL
 
 from crewrt.agents.results import LONGEST_RESULT
@@ -64,8 +65,7 @@ class FirecrawlCrawlWebsiteTool(_FirecrawlTool):
     async def _run(self, url: str) -> str:
         body = {**_camel(self.config), "url": url}
         body.setdefault("limit", self.limit)
-        # After any failure but throttling a paid crawl may have begun, so only that one is retried.
-        start = asyncio.create_task(self._request("POST", self._url("crawl"), body, retry_on=(429,)))
+        start = asyncio.create_task(self._request("POST", self._url("crawl"), body, starts_job=True))
         try:
             async with asyncio.timeout(self.crawl_timeout):
                 job = self._job(await asyncio.shield(start))
@@ -80,7 +80,7 @@ class FirecrawlCrawlWebsiteTool(_FirecrawlTool):
             raise ToolError(redact(reason.strip(), [self._key()]))
         pages = await self._pages(job, reply, body["limit"])
         share = max(LONGEST_RESULT // (len(pages) + 1), 500)  # so that one long page does not crowd out the others
-        return "\n\n".join(clip(_page_text(page), share) for page in pages) or "The crawl found no pages."
+        return "\n\n".join(clip(_page_text(page, share), share) for page in pages) or "The crawl found no pages."
 
     def _job(self, started: dict[str, Any]) -> URL:
         if not started.get("id"):
@@ -135,10 +135,20 @@ def _status(page: dict[str, Any]) -> int:
     return (page.get("metadata") or {}).get("statusCode") or 200
 
 
-def _page_text(page: dict[str, Any]) -> str:
+def _page_text(page: dict[str, Any], room: int) -> str:
     about = page.get("metadata") or {}
-    text = f"This page answered with status {_status(page)}." if _status(page) >= 400 else page.get("markdown") or ""
+    text = f"This page answered with status {_status(page)}." if _status(page) >= 400 else _formats_text(page, room)
     return f"Page: {about.get('sourceURL') or about.get('url')}\n{text}"
+
+
+def _formats_text(page: dict[str, Any], room: int) -> str:
+    """The Markdown, and each other format under its name."""
+    texts = [
+        ("" if name == "markdown" else f"{name}: ") + (value if isinstance(value, str) else to_json(value).decode())
+        for name, value in page.items()
+        if value and name != "metadata"
+    ]
+    return "\n".join(clip(text, room // len(texts)) if len(texts) > 1 else text for text in texts)
 
 
 firecrawl_search = FirecrawlSearchTool(name="firecrawl_search")

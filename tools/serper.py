@@ -9,8 +9,9 @@ from crewrt.tools.firecrawl import FirecrawlSearchTool
 from crewrt.tools.network import web_url
 from crewrt.tools.service import ServiceTool, present
 
-_RESULTS = ("organic", "news", "images", "videos", "places", "shopping")
-_SECTIONS = ("answerBox", "knowledgeGraph", *_RESULTS, "peopleAlsoAsk", "relatedSearches")
+_RESULTS = {"search": "organic", "news": "news"}
+"""The kinds of search that Firecrawl can stand in for, and where their results go."""
+_BOOKKEEPING = ("searchParameters", "credits")
 
 
 class Search(BaseModel):
@@ -41,11 +42,11 @@ class SerperDevTool(ServiceTool):
     not_honoured = {"save_file": "results are not written to disk. Save them in an after_tool hook."}
 
     async def _run(self, search_query: str, search_type: str | None = None, page: int = 1) -> dict[str, Any]:
-        kind = search_type or self.search_type
+        kind = web_url(self.search_url.rstrip("/")).name if self.search_url else search_type or self.search_type
         try:
             return await self._ask_serper(search_query, kind, page)
         except ToolError as first:
-            if self.fallback is False:
+            if self.fallback is False or kind not in _RESULTS:
                 raise
             try:
                 return await self._ask_firecrawl(search_query, kind, page)
@@ -56,7 +57,9 @@ class SerperDevTool(ServiceTool):
         place = {"gl": self.country, "hl": self.locale, "location": self.location}
         url = web_url(self.search_url) if self.search_url else self._url(kind)
         reply = await self._request("POST", url, present({"q": query, "num": self.n_results, "page": page, **place}))
-        found = {"news" if kind == "news" else "organic": [], **{key: reply[key] for key in _SECTIONS if key in reply}}
+        found = {key: value for key, value in reply.items() if key not in _BOOKKEEPING}
+        if kind in _RESULTS or not found:
+            found.setdefault(_RESULTS.get(kind, "organic"), [])
         return {key: value[: self.n_results] if isinstance(value, list) else value for key, value in found.items()}
 
     async def _ask_firecrawl(self, query: str, kind: str, page: int) -> dict[str, Any]:
@@ -71,7 +74,7 @@ class SerperDevTool(ServiceTool):
             )
             for hit in found.get(source, [])[end - self.n_results : end]
         ]
-        return {"news" if kind == "news" else "organic": results}
+        return {_RESULTS[kind]: results}
 
 
 def _snippet(hit: dict[str, Any]) -> Any:

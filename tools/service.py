@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from collections.abc import Collection
 from contextlib import suppress
 from itertools import count
 from typing import Any, ClassVar
@@ -22,6 +21,7 @@ from crewrt.tools.network import read_up_to, session, web_url
 
 LARGEST_REPLY = 32 * 2**20
 PASSING_FAILURES = (408, 429, 500, 502, 503, 504)
+DROPPED = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError)
 
 
 class ServiceTool(BaseTool):
@@ -55,20 +55,23 @@ class ServiceTool(BaseTool):
         return key
 
     async def _request(
-        self, method: str, url: URL, body: dict[str, Any] | None = None, retry_on: Collection[int] = PASSING_FAILURES
+        self, method: str, url: URL, body: dict[str, Any] | None = None, *, starts_job: bool = False
     ) -> dict[str, Any]:
+        """A request that starts a paid job is sent again only if it was throttled or never left."""
         key = self._key()
+        statuses, errors = ((429,), aiohttp.ClientConnectorError) if starts_job else (PASSING_FAILURES, DROPPED)
         try:
             async with asyncio.timeout(self.timeout) as deadline:
                 for attempt in count():
-                    response, reply = await self._send(method, url, body, key)
-                    if response.status not in retry_on or attempt == self.max_retries:
-                        break
+                    try:
+                        response, reply = await self._send(method, url, body, key)
+                    except errors:
+                        if not await self._wait_to_retry(attempt, deadline):
+                            raise
+                        continue
                     asked = response.headers.get("Retry-After", "")
-                    delay = float(asked) if asked.isdecimal() else 0.5 * 2**attempt
-                    if asyncio.get_running_loop().time() + delay >= (deadline.when() or 0):
+                    if response.status not in statuses or not await self._wait_to_retry(attempt, deadline, asked):
                         break
-                    await asyncio.sleep(delay)
         except TimeoutError:
             raise ToolError(f"{self.service} did not answer within {self.timeout:g} s.") from None
         except aiohttp.ClientError as error:
@@ -78,6 +81,14 @@ class ServiceTool(BaseTool):
             return reply
         reason = reply.get("error") or reply.get("message") if isinstance(reply, dict) else "its reply is not JSON"
         raise ToolError(redact(f"{self.service} failed with status {response.status}: {reason}", [key])[:500])
+
+    async def _wait_to_retry(self, attempt: int, deadline: asyncio.Timeout, asked: str = "") -> bool:
+        """False, at once, if no tries or no time would be left."""
+        delay = float(asked) if asked.isdecimal() else 0.5 * 2**attempt
+        if attempt == self.max_retries or asyncio.get_running_loop().time() + delay >= (deadline.when() or 0):
+            return False
+        await asyncio.sleep(delay)
+        return True
 
     async def _send(
         self, method: str, url: URL, body: dict[str, Any] | None, key: str

@@ -27,7 +27,12 @@ class Site:
     async def hang(self):
         await asyncio.Event().wait()
 
+    def drop(self):
+        self.transport.close()
+        return web.Response()
+
     async def handle(self, request):
+        self.transport = request.transport
         route = f"{request.method} {request.path_qs}"
         body = await request.json() if request.can_read_body else None
         self.requests.append(SimpleNamespace(route=route, body=body, headers=request.headers))

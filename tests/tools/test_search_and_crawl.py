@@ -232,3 +232,50 @@ async def test_the_results_of_serpers_other_endpoints_are_kept(api, section):
     api.on(f"POST /{section}", {section: [HIT]})
 
     assert (await SerperDevTool(search_url=f"{api.url}/{section}").arun("oslo"))[section] == [HIT]
+
+
+async def test_an_endpoint_with_results_of_its_own_kind_gives_them(api):
+    api.on("POST /autocomplete", {"searchParameters": {"q": "be"}, "suggestions": [{"value": "bees"}], "credits": 1})
+
+    assert await SerperDevTool(search_url=f"{api.url}/autocomplete").arun("be") == {"suggestions": [{"value": "bees"}]}
+
+
+async def test_only_web_and_news_endpoints_fall_back(api):
+    api.on("POST /v2/search", {"data": {"news": [{"title": "Oslo"}]}})
+
+    with pytest.raises(ToolError, match="Serper failed"):
+        await SerperDevTool(search_url=f"{api.url}/scholar").arun("oslo")
+
+    assert api.seen == ["POST /scholar"]
+    assert await SerperDevTool(search_url=f"{api.url}/news").arun("oslo") == {"news": [{"title": "Oslo"}]}
+
+
+async def test_a_crawl_gives_every_format_that_was_asked_for(api):
+    formats = {"html": "<p>Hi" * 10**5, "summary": "Hello", "links": ["b"], "rawHtml": "<p>Hi" * 10**5}
+    api.on("POST /v2/crawl", STARTED)
+    api.on("GET /v2/crawl/j1", {"status": "completed", "data": [{**formats, "metadata": {"sourceURL": "a"}}]})
+
+    text = await FirecrawlCrawlWebsiteTool(config={"scrape_options": {"formats": [*formats]}}).arun("https://a.example")
+
+    assert text.startswith("Page: a\nhtml: <p>Hi")
+    assert '\nsummary: Hello\nlinks: ["b"]\nrawHtml: <p>Hi' in text
+
+
+async def test_a_dropped_connection_is_retried_a_bounded_number_of_times(api):
+    api.on("POST /v2/search", api.drop, FOUND, api.drop)
+    search = FirecrawlSearchTool(max_retries=1)
+
+    assert await search.arun("oslo") == FOUND["data"]
+    with pytest.raises(ToolError, match="Could not reach"):
+        await search.arun("oslo")
+    assert len(api.requests) == 4
+
+
+async def test_a_dropped_poll_is_retried_but_a_dropped_start_is_not(api):
+    api.on("POST /v2/crawl", STARTED, api.drop)
+    api.on("GET /v2/crawl/j1", api.drop, api.drop, {"status": "completed", "data": [page("a")]})
+
+    assert await firecrawl_crawl.arun("https://a.example") == "Page: a\nText of a"
+    with pytest.raises(ToolError, match="Could not reach"):
+        await firecrawl_crawl.arun("https://a.example")
+    assert api.seen == ["POST /v2/crawl", *["GET /v2/crawl/j1"] * 3, "POST /v2/crawl"]
