@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from hashlib import sha256
 from importlib import import_module
@@ -11,13 +12,14 @@ from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import Field, model_validator
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from crewrt.agents.signatures import legal_name
 from crewrt.agents.tools import BaseTool, StructuredTool
 from crewrt.definition import Definition, Secret
 from crewrt.errors import ConfigurationError
 from crewrt.extras import needs_extra
+from crewrt.json_size import has_too_many_values
 from crewrt.resources import loop_resources
 from crewrt.threads import in_thread
 from crewrt.tools.errors import ToolError, redact
@@ -193,9 +195,36 @@ def _unique_names(names: Iterable[str], prefix: str) -> dict[str, str]:
 
 
 def _result_text(result: "CallToolResult") -> str:
-    if not result.content and result.structured_content is not None:
-        return to_json(result.structured_content).decode()
-    return "\n".join(map(_block_text, result.content))
+    texts, structured = [_block_text(block) for block in result.content], result.structured_content
+    if structured is not None and not (texts and _is_repeated(structured, texts)):
+        texts.append(to_json(structured).decode())
+    return "\n".join(texts)
+
+
+def _is_repeated(structured: Any, texts: list[str]) -> bool:
+    """Servers repeat it as JSON. A plain value is wrapped, as in {"result": 5}, and a list may have a block an item."""
+    is_wrapped = isinstance(structured, dict) and len(structured) == 1
+    value = next(iter(structured.values())) if is_wrapped else structured
+    if any(_says(text, value, structured) for text in texts):
+        return True
+    items = list(_items(value))
+    return len(items) == len(texts) and all(map(_says, texts, items))
+
+
+def _says(text: str, *values: Any) -> bool:
+    if text in values:
+        return True
+    with suppress(ValueError):
+        return not has_too_many_values(data := text.encode()) and from_json(data) in values
+    return False
+
+
+def _items(value: Any) -> Iterator[Any]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _items(item)
+    elif value is not None:
+        yield value
 
 
 def _block_text(block: "ContentBlock") -> str:

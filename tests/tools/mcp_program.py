@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import CallToolResult, TextContent
 
 server = MCPServer("test", log_level="CRITICAL")
 
@@ -41,6 +42,18 @@ def fail() -> str:
 @server.tool()
 def picture() -> Image:
     return Image(data=b"png", format="png")
+
+
+@server.tool()
+def both(texts: list[str], structured: dict) -> CallToolResult:
+    return CallToolResult(
+        content=[TextContent(type="text", text=text) for text in texts], structured_content=structured
+    )
+
+
+@server.tool()
+def rows() -> list[list[int | str | None]]:
+    return [[1, "2"], [None, "c"]]
 
 
 @server.tool()

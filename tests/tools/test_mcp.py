@@ -269,3 +269,16 @@ async def test_a_cache_does_not_stand_in_for_a_call_that_may_have_an_effect(hear
 async def test_notifications_in_a_stream_do_not_add_up_to_the_limit_of_a_message():
     async with flooding("events") as server:
         assert await call(server, "chatty") == "pong"
+
+
+async def test_structured_content_is_given_unless_the_text_says_the_same():
+    async with stdio() as server:
+        both = partial(call, server, "both", structured={"ids": ["é"], "more": False})
+        repeated = ["Found one.", '{"more": false,\n "ids": ["\\u00e9"]}']
+
+        assert await both(texts=["Found one."]) == 'Found one.\n{"ids":["é"],"more":false}'
+        assert await both(texts=[]) == '{"ids":["é"],"more":false}'
+        assert await both(texts=repeated) == "\n".join(repeated)
+        assert await both(texts=["Done"], structured={"result": 5}) == 'Done\n{"result":5}'
+        assert await call(server, "add", a=4) == "5"
+        assert await call(server, "rows") == "1\n2\nc"
