@@ -1,7 +1,7 @@
 """MapLLM: put a question to each chunk of a document, and combine the answers."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, TypedDict, TypeVar, Unpack
 
@@ -11,13 +11,15 @@ from crewrt.agents.fields import ModelChoice
 from crewrt.definition import Definition
 from crewrt.documents.output import MapOutput, ReduceOutput, ReduceState
 from crewrt.documents.shapes import as_model
-from crewrt.documents.templates import Template, template_for
+from crewrt.documents.templates import TEMPLATES, Template, template_for
 from crewrt.documents.work import Fold, Map, PromptedTree, Tree, Work
 from crewrt.errors import ConfigurationError, ResumeMismatchError
 from crewrt.knowledge.loaders import Loader
 from crewrt.llm.model import LLM, as_llm
 from crewrt.runnable import Runnable, as_checkpoint
 from crewrt.runtime.journal import Journal
+from crewrt.runtime.scope import host_scope
+from crewrt.threads import in_thread
 
 T = TypeVar("T")
 Structure = type[BaseModel] | Mapping[str, Any] | None
@@ -114,7 +116,8 @@ class MapLLM(Definition):
             raise ConfigurationError("initial is where a callback starts accumulating, so it needs callback=.")
         work = Fold if callback else PromptedTree if reduce_prompt else Tree
         if template and work is Tree:
-            reduce_prompt = template_for(template).reduce
+            chosen = template_for(template)
+            work, reduce_prompt = Tree if chosen in TEMPLATES.values() else PromptedTree, chosen.reduce
         prompt, model = _digest_prompt(digest_prompt, template), as_model(response_format)
         return Job(self, work, prompt, reduce_prompt, model, callback, initial, max_iterations)
 
@@ -132,6 +135,8 @@ class Job(Runnable[T]):
     callback: Any = None
     initial: Any = None
     max_iterations: int | None = None
+    document: str | None = None
+    """The loader's digest, if it was taken before the start."""
 
     def __post_init__(self) -> None:
         self.checkpoint, self.streaming = self.mapper.checkpoint, False
@@ -139,6 +144,13 @@ class Job(Runnable[T]):
     @property
     def run_name(self) -> str:
         return self.mapper.loader.name
+
+    async def kickoff(self, first: Any = None, /, **options: Any) -> T:
+        """In another run it is known by its content, as documents may share a name, move, and start in any order."""
+        job = replace(self, document=await in_thread(self.mapper.loader.digest)) if host_scope() else self
+        return await Runnable.kickoff(job, first, **options)
+
+    kickoff_async = akickoff = kickoff
 
     def plan_run(self, options: Mapping[str, Any]) -> Work[T]:
         if "inputs" in options:

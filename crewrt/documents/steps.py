@@ -57,9 +57,10 @@ class Ask(Step[Any]):
 
     async def _structured(self, model: type[BaseModel]) -> Any:
         messages = self._messages(templates.STRUCTURE.format(schema=to_json(schema_of(model).parameters).decode()))
-        tries = self.work.mapper.max_output_retries + 1
-        for _ in range(tries):
+        tries = 0
+        while tries <= self.work.mapper.max_output_retries:
             call, reply = await self._ask(messages, model)
+            tries += not call.replayed  # else it was a try of an earlier attempt
             try:
                 value = parse_answer(reply.text, model)
                 return value.root if isinstance(value, Shaped) else value

@@ -48,8 +48,9 @@ class Work(Step[T]):
 
     @known_fingerprint.setter
     def known_fingerprint(self, value: str | None) -> None:
-        # Inside another run, the prompts tell two jobs on one document apart.
-        self._fingerprint = fingerprint_of(value, self.job.digest_prompt, self.job.reduce_prompt)
+        # Inside another run, the prompts tell two jobs on one document apart, and the content two of one name.
+        job = self.job
+        self._fingerprint = fingerprint_of(value, job.digest_prompt, job.reduce_prompt, *filter(None, [job.document]))
 
     @abstractmethod
     async def work(self) -> T: ...
@@ -174,7 +175,7 @@ class Tree(Work[ReduceOutput]):
 
 
 class PromptedTree(Tree):
-    """The user's own `reduce_prompt` may ask for more than a merge, so a lone digest goes through it too."""
+    """The user's own prompt or template may ask for more than a merge, so a lone digest goes through it too."""
 
     always_merges = True
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 from pydantic import BaseModel
 
-from crewrt.documents import TEMPLATES, DocumentError, FileLoader, MapLLM, StringLoader
+from crewrt.documents import TEMPLATES, DocumentError, FileLoader, MapLLM, StringLoader, Template
 from crewrt.errors import (
     ConfigurationError,
     ContextWindowError,
@@ -16,6 +16,7 @@ from crewrt.errors import (
     OutputValidationError,
     ResumeMismatchError,
 )
+from crewrt.flow import Flow, start
 from crewrt.testing import ScriptedLLM
 from tests.builders import agent, chunks_of, spawn, until
 from tests.model_server import HANG, Chat, Raw, failure
@@ -336,3 +337,77 @@ async def test_verbose_prints_each_digest_and_merge(capsys):
 async def test_a_wrong_option_is_blamed_on_the_public_class():
     with pytest.raises(TypeError, match=r"^MapLLM takes no option 'verbose' here.*MapLLM\(\.\.\., verbose="):
         await MapLLM(lines(1)).reduce("List", verbose=True)
+
+
+async def test_an_own_template_reduces_a_document_of_one_chunk():
+    llm = ScriptedLLM(["notes", "table"])
+
+    output = await MapLLM(lines(1), llm=llm).reduce(template=Template("Take notes.", "Make a table."))
+
+    assert (output.raw, llm.requests[1].messages[-1]["content"]) == ("table", "<part>\nnotes\n</part>\n\nMake a table.")
+
+
+async def test_a_resume_asks_again_for_a_structure_that_failed(checkpoint):
+    llm = ScriptedLLM(["no"] * 4 + ['{"n": 1}'])
+
+    def count(retries, **how):
+        mapper = MapLLM(lines(1), llm=llm, checkpoint=checkpoint, max_output_retries=retries)
+        return mapper.map("Count.", response_format=Count, **how)
+
+    for how in ("run_id", "resume"):
+        with pytest.raises(OutputValidationError, match="in 2 tries"):
+            await count(1, **{how: "r"})
+
+    assert await count(0, resume="r") == await count(5, resume="r") == [Count(n=1)]
+    assert len(llm.requests) == 5
+
+
+def write_namesakes(folder):
+    for word in ("w1", "w2"):
+        (folder / word).mkdir(parents=True)
+        (folder / word / "cv.txt").write_text(word, "utf-8")
+
+
+@pytest.mark.parametrize("begun", [["w1", "w2"], ["w1"]])
+@pytest.mark.parametrize("from_files", [False, True])
+async def test_documents_of_one_name_resume_in_another_order_and_folder(checkpoint, tmp_path, from_files, begun):
+    write_namesakes(folder := tmp_path / "old")
+    llm, order = ScriptedLLM([lambda request: echo({"messages": request.messages})] * 2), begun
+
+    async def digest(word):
+        loader = FileLoader(folder / word / "cv.txt") if from_files else StringLoader(word)
+        return (await MapLLM(loader, llm=llm).reduce("Repeat.")).raw
+
+    class Hiring(Flow):
+        @start()
+        async def read(self):
+            digests = await asyncio.gather(*map(digest, order))
+            if order is begun:
+                raise RuntimeError("down")
+            return digests
+
+    with pytest.raises(RuntimeError, match="down"):
+        await Hiring(checkpoint=checkpoint).kickoff(run_id="r")
+    folder, order = folder.rename(tmp_path / "new"), ["w2", "w1"]
+
+    assert await Hiring(checkpoint=checkpoint).resume("r") == ["w2", "w1"]
+    assert len(llm.requests) == 2
+
+
+async def test_a_changed_document_is_refused_inside_a_flow(checkpoint, tmp_path):
+    (path := tmp_path / "cv.txt").write_text("w1", "utf-8")
+    llm = ScriptedLLM(["ok"])
+
+    class Hiring(Flow):
+        @start()
+        async def read(self):
+            await MapLLM(FileLoader(path), llm=llm).map("Repeat.")
+            raise RuntimeError("down")
+
+    with pytest.raises(RuntimeError, match="down"):
+        await Hiring(checkpoint=checkpoint).kickoff(run_id="r")
+    path.write_text("w2", "utf-8")
+
+    with pytest.raises(ResumeMismatchError, match=r"cv\.txt"):
+        await Hiring(checkpoint=checkpoint).resume("r")
+    assert len(llm.requests) == 1
