@@ -1,6 +1,7 @@
 """A model that gives the replies of a saved run, offline."""
 
 import os
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -21,7 +22,11 @@ LARGEST_FILE = 100 * 2**20
 
 
 class ReplayLLM(CustomLLM):
-    """Answers each request as the saved run's model did. Tools, hooks and all else really run."""
+    """Answers each request as the saved run's model did. Tools, hooks and all else really run.
+
+    A run saves a reply only as its `after_llm_call` hooks left it. They see that text and may refuse it, but their
+    edits are dropped, as they would be made twice.
+    """
 
     state: Any = Field(exclude=True)
     strict: bool = True
@@ -52,6 +57,16 @@ def _read_run(path: str | os.PathLike[str]) -> RuntimeState:
     return RuntimeState.from_json(data)
 
 
+@dataclass
+class _SavedReply(Reply):
+    """A copy that is made with other text, as for a hook's edit, keeps the saved text."""
+
+    saved: str | None = None
+
+    def __post_init__(self) -> None:
+        self.text = self.saved = self.text if self.saved is None else self.saved
+
+
 class _Recording:
     def __init__(self, state: RuntimeState, strict: bool) -> None:
         journal = Journal(state.header)
@@ -71,4 +86,4 @@ class _Recording:
                 f"Run {self._run_id!r} has no reply for the request at {call.path!r}: a prompt, a tool or a tool's "
                 "result has changed. Record the run again, or pass strict=False to match by position."
             )
-        return await stream_words(Reply.from_record(record["value"]), listener)
+        return await stream_words(_SavedReply.from_record(record["value"]), listener)
