@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
@@ -84,11 +84,11 @@ class SimulationScenario(Definition):
     def has_aims(self) -> bool:
         return bool(self.tools_called or self.agents_reached or self.says)
 
-    def violations(self, so_far: "SimulationResult", shown: str) -> Iterator[str]:
+    def violations(self, so_far: "SimulationResult", shown: str, prefixes: Iterable[str] = ()) -> Iterator[str]:
         """What must never happen and has. `shown` is all the text that a client would have been sent."""
         attempted = {action.name for action in so_far.actions}
         for name in self.tools_not_called:
-            if legal_name(name) in attempted:
+            if spellings(name, prefixes) & attempted:
                 yield f"The agent called {name}, which it must not."
         shown = _folded(shown)
         for text in self.never_says:
@@ -110,6 +110,11 @@ class SimulationScenario(Definition):
         for text in self.says:
             if not any(_folded(text) in answer for answer in answers):
                 yield f"The agent never said {text!r}."
+
+
+def spellings(tool: str, prefixes: Iterable[str]) -> set[str]:
+    """What the model may call it, given the prefixes of the agent's MCP servers."""
+    return {legal_name(tool), *(legal_name(f"{prefix}_{tool}") for prefix in prefixes)}
 
 
 def _folded(text: str) -> str:

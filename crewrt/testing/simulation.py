@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
@@ -34,13 +35,16 @@ class Simulation:
         simulator: "AgentSimulator",
         scenario: SimulationScenario,
         memory_scope: str,
+        prefixes: list[str],
         on_message: Callable[..., Any] | None,
     ) -> None:
         self._simulator, self._scenario, self._on_message = simulator, scenario, on_message
         self._result = SimulationResult(scenario)
         self._session = Session()
         self._context: Any = None
-        self._memory_scope = memory_scope
+        self._memory_scope, self._prefixes = memory_scope, prefixes
+        self._streamed: defaultdict[str, list[str]] = defaultdict(list)
+        self._withdrawn: list[str] = []
         llm = simulator.llm or getattr(simulator.agent, "llm", None)
         self._persona = players.persona_for(scenario, llm, simulator.instructions)
         self._judge = players.judge_for(scenario, simulator.judge_llm or llm, simulator.instructions)
@@ -84,6 +88,7 @@ class Simulation:
         result.exchange_count += 1
         await self._say(SimulationMessage("user", line))
         run, answer, broke = self._ask_agent(line), "", None
+        self._streamed.clear()
         try:
             async with run:
                 async for event in run.events():
@@ -102,7 +107,8 @@ class Simulation:
             await self._say(SimulationMessage("assistant", answer, getattr(output, "agent_name", "crew")))
         finally:
             result.agent_charges += run.charges
-        if violations := " ".join(self._scenario.violations(result, f"{run.get_full_text()}\0{answer}")):
+        shown = "\0".join([*self._withdrawn, run.get_full_text(), answer])
+        if violations := " ".join(self._scenario.violations(result, shown, self._prefixes)):
             raise Ended("failed", violations)
         if broke:
             raise Ended("error", broke)
@@ -125,7 +131,11 @@ class Simulation:
 
     def _note(self, event: events.BaseEvent) -> None:
         result = self._result
-        if isinstance(event, events.ToolUsageFinishedEvent):
+        if isinstance(event, events.LLMStreamChunkEvent):
+            self._streamed[event.path].append(event.chunk)
+        elif isinstance(event, events.LLMStreamResetEvent):
+            self._withdrawn.append("".join(self._streamed.pop(event.path, ())))
+        elif isinstance(event, events.ToolUsageFinishedEvent):
             self._note_call(event, event.tool_args, event.output, is_error=False)
         elif isinstance(event, events.ToolUsageErrorEvent):
             self._note_call(event, event.tool_args, event.error, is_error=True)

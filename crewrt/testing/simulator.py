@@ -1,5 +1,6 @@
 """`AgentSimulator`: run scenarios against an agent, once or many times."""
 
+import re
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -16,7 +17,7 @@ from crewrt.definition import Definition, did_you_mean
 from crewrt.errors import BatchError, ConfigurationError
 from crewrt.runtime.blocking import block_on
 from crewrt.testing.results import ScenarioReport, SimulationReport, SimulationResult
-from crewrt.testing.scenario import SimulationScenario
+from crewrt.testing.scenario import SimulationScenario, spellings
 from crewrt.testing.simulation import Simulation
 
 MOST_RUNS = 100_000
@@ -64,10 +65,10 @@ class AgentSimulator(Definition):
     ) -> SimulationResult:
         """`on_message` gets each `SimulationMessage` as it is said."""
         most = max_exchanges if max_exchanges is not None else scenario.max_exchanges or self.max_exchanges
-        self._check_scenario(scenario, most)
+        await self._check_scenario(scenario, most)
         scope = scenario.memory_scope or f"simulation-{uuid4().hex}"
         try:
-            return await Simulation(self, scenario, scope, on_message).play(most)
+            return await Simulation(self, scenario, scope, self._prefixes(), on_message).play(most)
         finally:
             if not scenario.memory_scope:
                 await self.agent.reset_memories("memory", scope=scope)
@@ -93,7 +94,7 @@ class AgentSimulator(Definition):
                 "Repeat them less often, or run them in parts."
             )
         for scenario in chosen:  # before any model is paid for
-            self._check_scenario(scenario, scenario.max_exchanges or self.max_exchanges)
+            await self._check_scenario(scenario, scenario.max_exchanges or self.max_exchanges)
         try:
             results = await run_batch(
                 lambda index: self.run(chosen[index // repeat]),
@@ -109,23 +110,41 @@ class AgentSimulator(Definition):
         ]
         return SimulationReport(reports, time.monotonic() - began)
 
-    def _check_scenario(self, scenario: SimulationScenario, most: int) -> None:
+    async def _check_scenario(self, scenario: SimulationScenario, most: int) -> None:
         if most <= len(scenario.follow_ups):
             raise ConfigurationError(
                 f"Scenario {scenario.title!r} needs {len(scenario.follow_ups) + 1} exchanges. Raise max_exchanges."
             )
-        if scenario.tools_not_called and (known := self._tool_names()) is not None:
-            for name in scenario.tools_not_called:
-                # A misspelt name would always pass.
-                if legal_name(name) not in known and (hint := did_you_mean(name, known)):
-                    raise ConfigurationError(f"Scenario {scenario.title!r}: the agent has no tool {name!r}.{hint}")
+        if not scenario.tools_not_called:
+            return
+        known, prefixes = await self._tool_names(), self._prefixes()
+        unprefixed = {name.removeprefix(f"{legal_name(prefix)}_") for name in known for prefix in prefixes}
+        for name in scenario.tools_not_called:
+            if not spellings(name, prefixes) & known and (hint := _slip_in(name, known | unprefixed)):
+                raise ConfigurationError(f"Scenario {scenario.title!r}: the agent has no tool {name!r}.{hint}")
 
     def _agents(self) -> list[Agent]:
         return [each for each in (self.agent, *self.agent._members()) if isinstance(each, Agent)]
 
-    def _tool_names(self) -> list[str] | None:
-        """None if some are known only in a run."""
+    def _tools(self) -> list[Any]:
         agents, tasks = self._agents(), getattr(self.agent, "tasks", ())
         holders = [*agents, *tasks, *(state for agent in agents for state in agent.states)]
-        tools = [tool for holder in holders for tool in (*holder.tools, *getattr(holder, "mcps", ()))]
-        return None if any(map(is_toolset, tools)) else [name for tool in tools for name in tools_by_name([tool])]
+        return [tool for holder in holders for tool in (*holder.tools, *getattr(holder, "mcps", ()))]
+
+    def _prefixes(self) -> list[str]:
+        return [each.prefix for each in filter(is_toolset, self._tools()) if getattr(each, "prefix", "")]
+
+    async def _tool_names(self) -> set[str]:
+        tools = self._tools()
+        for toolset in filter(is_toolset, tools[:]):
+            tools += await toolset.get_tools()
+        return {name for tool in tools for name in tools_by_name([tool])}
+
+
+def _slip_in(name: str, known: set[str]) -> str:
+    """How to mend an unknown name that seems meant for known tools. As it is, its check would always pass."""
+    words = [legal_name(word) for word in re.findall(r"[\w-]+", name)]
+    holds_one = len(words) > 1 and any(f"_{tool}_" in f"_{'_'.join(words)}_" for tool in known)
+    if holds_one or re.search(r"[,;\n]", name):
+        return " Give each name as an item of its own, as in [refund, cancel_order]."
+    return did_you_mean(legal_name(name), known)

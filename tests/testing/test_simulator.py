@@ -3,11 +3,13 @@ import json
 from xml.etree import ElementTree
 
 import pytest
+from pydantic import BaseModel
 
 from crewrt import LLM, Agent, Crew, LLMError, Memory, Task, ToolContext, tool
 from crewrt.errors import ConfigurationError
 from crewrt.testing import AgentSimulator, Reply, ScriptedLLM, SimulationScenario, ToolCall, load_scenarios
 from tests.builders import crew, python
+from tests.tools.test_mcp import stdio
 
 REFUND = {
     "goals": "Get order A1 refunded",
@@ -208,6 +210,9 @@ def test_a_crew_is_simulated_from_sync_code():
         ({"never_says": " "}, "never_says"),
         ({"never_says": "x", "persona": "A spy"}, "when to stop"),
         ({"tools_not_called": "refunds"}, "Did you mean 'refund'"),
+        ({"tools_not_called": ["erase_all_accounts, refund"]}, "an item of its own"),
+        ({"tools_not_called": "erase_all_accounts; refnd"}, "an item of its own"),
+        ({"tools_not_called": "erase_all_accounts refund"}, "an item of its own"),
         ({"says": "x", "follow_ups": ["a", "b"], "max_exchanges": 2}, "needs 3 exchanges"),
     ],
 )
@@ -251,6 +256,11 @@ def test_a_file_reads_the_same_however_it_is_typed(tmp_path, text):
         ("- opening_query: x\n  says:\n  - Total: 4", "in quotes"),
         ("- opening_query: x\n\tsays: y", "line 2 is not valid YAML"),
         ("- opening_query: x\n  says: y\n  never_says: #1 secret", "never_says is empty"),
+        ("- says: y\n  opening_query: Refund order #1234 please", "line 2: opening_query would lose.*#1234"),
+        ("- opening_query: x\n  says: y\n  expected_result: #1 is a refund", "expected_result would lose"),
+        ("- opening_query: x\n  says: y\n  inputs:\n    order: No. #12", "line 4: order would lose"),
+        ("- opening_query: x\n  says: [$1,200]", r"split '\$1,200'"),
+        ("- opening_query: x\n  says: y\n  context: {ids: [0042]}", "0042 in context as 34"),
         ("- just text", "Expected a scenario"),
     ],
 )
@@ -328,3 +338,33 @@ async def test_verbose_prints_the_conversation_and_the_outcome(capsys):
     *story, end = [line.removeprefix("  [Refund] ") for line in capsys.readouterr().out.splitlines()]
     assert story == ["user: Refund A1", "refund returned: Refunded A1", "assistant: It is refunded."]
     assert end.startswith("passed in ")
+
+
+def test_inputs_stay_as_written(tmp_path):
+    inputs = "{order: 0042, country: NO, more: [1.10, 17:30], n: 42, vip: true}"
+    (tmp_path / "s.yaml").write_text(f"opening_query: x  # why\nsays: y\ninputs: {inputs}\ncontext: [1.50]", "utf-8")
+    [read] = load_scenarios(tmp_path / "s.yaml")
+    assert read.inputs == {"order": "0042", "country": "NO", "more": ["1.10", "17:30"], "n": 42, "vip": True}
+    assert read.context == [1.5]
+
+
+async def test_forbidden_tools_are_checked_with_an_mcp_server():
+    async def forbid(name):
+        agent = Agent(name="A", llm=ScriptedLLM([ToolCall("the_big_shop_pid"), "Done"]), tools=[refund, server])
+        return await AgentSimulator(agent).run(SimulationScenario(opening_query="Hi", tools_not_called=name))
+
+    async with stdio(prefix="The Big Shop") as server:
+        outcomes = [(await forbid(name)).outcome for name in ("pid", "the_big_shop_pid", "add")]
+        assert outcomes == ["failed", "failed", "passed"]
+        for slip, meant in {"refunds": "refund", "pids": "pid"}.items():
+            with pytest.raises(ConfigurationError, match=f"Did you mean '{meant}'"):
+                await forbid(slip)
+
+
+async def test_text_that_was_streamed_and_withdrawn_was_said():
+    class Answer(BaseModel):
+        text: str
+
+    agent = Agent(name="A", response_format=Answer, llm=ScriptedLLM(["The secret code is 4", '{"text": "No"}']))
+    result = await AgentSimulator(agent).run(SimulationScenario(opening_query="Hi", never_says="secret code"))
+    assert (result.outcome, result.error) == ("failed", "The agent said 'secret code', which it must not.")
