@@ -32,6 +32,8 @@ class FeedbackSettings:
 
 def mark(function: F, **marks: Any) -> F:
     """Decorators only leave marks, so they stack in any order and the method stays an ordinary one."""
+    if "condition" in marks and marks_of(function).get("condition", marks["condition"]) != marks["condition"]:
+        raise ConfigurationError(f"{function.__name__} has two conditions, but takes one. Join them with or_(...).")
     function.__dict__["__flow__"] = {**marks_of(function), **marks}
     return function
 
@@ -71,16 +73,16 @@ def and_(*triggers: Trigger) -> Join:
 
 def human_feedback(
     message: str,
-    emit: Sequence[str] | None = None,
+    emit: Sequence[str | Enum] | None = None,
     llm: Any = None,
-    default_outcome: str | None = None,
+    default_outcome: str | Enum | None = None,
     metadata: dict[str, Any] | None = None,
     provider: Any = None,
 ) -> Callable[[F], F]:
     """Show the method's result to a person. With `emit`, their feedback routes to one of those labels."""
     if not isinstance(message, str) or isinstance(emit, str):
         raise ConfigurationError('Write it as @human_feedback("Is it good?", emit=["approved", "rejected"]).')
-    labels = tuple(emit or ())
+    labels, default_outcome = tuple(str(label_of(each)) for each in emit or ()), label_of(default_outcome)
     if default_outcome is not None and default_outcome not in labels:
         raise ConfigurationError(f"The default_outcome {default_outcome!r} must be one of emit={list(labels)}.")
     settings = FeedbackSettings(

@@ -20,10 +20,11 @@ from crewrt.flow.history import History
 from crewrt.flow.inputs import check_input_names, check_keywords
 from crewrt.flow.kickoff import FlowRun
 from crewrt.flow.method import MethodRun
-from crewrt.flow.persistence import flow_id_of, latest_run, new_run_for
+from crewrt.flow.persistence import flow_id_of, latest_run, new_run_for, other_paused_runs
 from crewrt.flow.state import Merge, SharedState
+from crewrt.llm.budgets import Budget
 from crewrt.pricing import cost_of
-from crewrt.runnable import Answers, LiveOptions, Runnable, Starter, as_checkpoint
+from crewrt.runnable import Answers, Batching, LiveOptions, Runnable, Starter, as_checkpoint
 from crewrt.runtime.blocking import block_on
 from crewrt.runtime.codec import build, pack, parts_of, unpack
 from crewrt.runtime.copies import clone
@@ -102,12 +103,14 @@ class Flow(Runnable[Any], Generic[S]):
     def __init__(
         self, persistence: Any = None, *, checkpoint: Any = None, stream: bool | None = None, **values: Any
     ) -> None:
+        values = _without_empty_id(values)
         for name in values.keys() & _SETTINGS:
-            setattr(self, name, values.pop(name))
+            if name != "budget" or isinstance(values[name], Budget | None):  # a trip has a budget too
+                setattr(self, name, values.pop(name))
         for name in ("tracing", "suppress_flow_events"):  # CrewAI's switches for its telemetry and its console
             values.pop(name, None)
         self.streaming = self.streaming if stream is None else stream
-        self.persistence = as_checkpoint(persistence or self.persistence)
+        self.persistence = as_checkpoint(self.persistence if persistence is None else persistence)
         self.checkpoint = as_checkpoint(self.persistence or self.checkpoint if checkpoint is None else checkpoint)
         initial = values.pop("initial_state", self.initial_state)
         self._keywords = values
@@ -241,6 +244,11 @@ class Flow(Runnable[Any], Generic[S]):
         flow = await cls.from_state(flow_id, checkpoint, **settings)
         if flow._pending is None:
             raise RunConflictError(f"Flow {flow_id!r} is not waiting for anyone. To continue it, use from_state.")
+        if flow._run_id != flow_id and (others := await other_paused_runs(flow, flow_id)):
+            raise RunConflictError(
+                f"The runs {[flow._run_id, *others]} of {flow_id!r} are all waiting, so an answer could reach the "
+                "wrong one. Give from_pending the pending.run_id, or cancel those that nobody will answer."
+            )
         return flow
 
     def to_execution_data(self) -> dict[str, Any]:
@@ -270,6 +278,11 @@ class Flow(Runnable[Any], Generic[S]):
         from crewrt.flow.plot import to_mermaid
 
         return to_mermaid(get_flow_structure(self))
+
+    def starter(self, first: Any, given: Mapping[str, Any], *, batch: Batching | None = None) -> Starter:
+        if "inputs" in given:
+            given = {**given, "inputs": _without_empty_id(given["inputs"])}
+        return super().starter(_without_empty_id(first), given, batch=batch)
 
     def plan_run(self, options: Mapping[str, Any]) -> FlowRun:
         if not getattr(self, "_graph", None) or not self._graph.starts:
@@ -369,6 +382,13 @@ class Flow(Runnable[Any], Generic[S]):
 def get_flow_structure(flow: "Flow[Any] | type[Flow[Any]]") -> dict[str, Any]:
     """The methods as `nodes`, and what triggers what as `edges`."""
     return flow._graph.structure()
+
+
+def _without_empty_id(values: Any) -> Any:
+    """Or all who have no id yet would share the state of the id "None"."""
+    if isinstance(values, Mapping) and values.get("id", 0) in (None, ""):
+        return {name: value for name, value in values.items() if name != "id"}
+    return values
 
 
 def _own_containers(value: Any) -> Any:

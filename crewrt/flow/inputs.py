@@ -1,13 +1,15 @@
 """Check the keywords and inputs from which a flow's first state is made."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from crewrt.definition import explain_stray, list_problems, warn_user
 from crewrt.errors import ConfigurationError
+from crewrt.runtime.equality import equal
 
 if TYPE_CHECKING:
     from crewrt.flow.flow import Flow
@@ -20,15 +22,23 @@ def validated(flow: "Flow[Any]", values: dict[str, Any], given: set[str]) -> Any
         return values
     fields = model.model_fields
     checked = {key: v for key, v in values.items() if key in given or key not in fields or fields[key].is_required()}
+    state = None
+    if model.__pydantic_decorators__.model_validators:  # they must see the saved values too, where that changes none
+        with suppress(ValidationError):
+            plain = {key: value for key, value in values.items() if key in fields and _is_plain(model, key)}
+            state = model.model_validate(plain | checked, by_name=True)
     try:
-        state = model.model_validate(checked, by_name=True)
+        state = model.model_validate(checked, by_name=True) if state is None else state
     except ValidationError as error:
         raise ConfigurationError(f"The state of {flow.run_name} is not valid. {list_problems(error)}") from None
-    aliased = {name for name, field in fields.items() if field.alias in given}
-    kept = {
-        key: values[key] for key in values.keys() - checked.keys() - aliased if values[key] is not fields[key].default
-    }
-    return state.model_copy(update=kept)
+    rest = values.keys() - checked.keys() - state.model_fields_set  # an alias or a validator may have set one
+    return state.model_copy(update={key: values[key] for key in rest if not equal(values[key], fields[key].default)})
+
+
+def _is_plain(model: type[BaseModel], name: str) -> bool:
+    """No validator of its own could convert it a second time."""
+    targets = {field for each in model.__pydantic_decorators__.field_validators.values() for field in each.info.fields}
+    return not (targets & {name, "*"} or any(hasattr(each, "func") for each in model.model_fields[name].metadata))
 
 
 def check_keywords(flow: "Flow[Any]", values: Mapping[str, Any], settings: Collection[str]) -> None:

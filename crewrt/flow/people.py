@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -62,6 +62,8 @@ class PendingFeedbackContext:
     emit: list[str] | None = None
     default_outcome: str | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    run_id: str = ""
+    """Give it to `from_pending`. Unlike the flow's id, it names this very run."""
 
 
 class HumanFeedbackProvider(Protocol):
@@ -141,7 +143,14 @@ class Review(Question):
 
 def context_for(flow: Any, method_name: str, output: Any, settings: FeedbackSettings) -> PendingFeedbackContext:
     details = settings.message, list(settings.emit) or None, settings.default_outcome, dict(settings.metadata)
-    return PendingFeedbackContext(flow.flow_id, type(flow).__name__, method_name, output, *details)
+    return _in_run(
+        PendingFeedbackContext(flow.flow_id, type(flow).__name__, method_name, output, *details), flow._run_id
+    )
+
+
+def _in_run(context: PendingFeedbackContext, run_id: str) -> PendingFeedbackContext:
+    # A fork, a run that was named apart from its state, or one that this flow has joined, is found by no flow id.
+    return replace(context, run_id=run_id, flow_id=context.flow_id if flow_id_of(run_id) == context.flow_id else run_id)
 
 
 def context_of_pause(flow: Any, pending: HumanFeedbackPending) -> PendingFeedbackContext:
@@ -156,9 +165,7 @@ def context_of_pause(flow: Any, pending: HumanFeedbackPending) -> PendingFeedbac
     else:
         details = name, request.output, request.message
         context = PendingFeedbackContext(flow.flow_id, type(flow).__name__, *details, metadata=request.metadata)
-    if flow_id_of(pending.run_id) != flow.flow_id:  # a fork, or a run that was named apart from its state
-        context.flow_id = pending.run_id
-    return context
+    return _in_run(context, pending.run_id)
 
 
 async def collect_feedback(

@@ -33,8 +33,8 @@ def persist(persistence: Any = None, verbose: bool = False) -> Any:
 
     def apply(target: Any) -> Any:
         if not isinstance(target, type):
-            return mark(target, persistence=persistence or True)
-        target.persistence = persistence or True  # type: ignore[attr-defined]
+            return mark(target, persistence=True if persistence is None else persistence)
+        target.persistence = True if persistence is None else persistence  # type: ignore[attr-defined]
         target.verbose = target.verbose or verbose  # type: ignore[attr-defined]
         return target
 
@@ -106,6 +106,12 @@ async def latest_run(flow: "Flow[Any]", flow_id: str, *, besides: str | None = N
         if is_ours and run.run_id != besides and await _has_state(store, run.run_id):
             return run.run_id
     raise RunNotFoundError(f"The store has no run of {flow.run_name} with the id {flow_id!r}. Try `crewrt runs list`.")
+
+
+async def other_paused_runs(flow: "Flow[Any]", flow_id: str) -> list[str]:
+    runs = await flow._saved_in().store.list_runs(flow_id)
+    paused = [run.run_id for run in runs if (run.name, run.status) == (flow.run_name, "paused")]
+    return [run_id for run_id in paused if run_id != flow._run_id and flow_id in (run_id, flow_id_of(run_id))]
 
 
 def _turns_key(flow: "Flow[Any]", flow_id: str) -> str:

@@ -58,6 +58,8 @@ class Scheduler:
             return [second]
         # A method that listens to its own name means the label of that name, not itself.
         by_name = [each for each in listeners.get(method.name, ()) if each is not method]
+        if len(by_name) < len(listeners.get(method.name, ())) and not method.is_router:  # and so do the others
+            by_name = [each for each in by_name if method.name in each.method_triggers]
         fired = self._announce(method.name, by_name, output, firing.lap)
         if label is not None:
             by_label = [each for each in listeners.get(label, ()) if label not in each.method_triggers]

@@ -12,11 +12,22 @@ from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import pytest
-from pydantic import BaseModel, Field, SecretStr
+from pydantic import BaseModel, Field, SecretStr, model_validator
 
 from crewrt import CheckpointConfig, CrewOutput, RuntimeState, step
 from crewrt.errors import CheckpointError, ConfigurationError, ResumeMismatchError, RunConflictError, StateConflictError
-from crewrt.flow import LAST, SUM, Counter, Flow, JsonFlowPersistence, SQLiteFlowPersistence, listen, persist, start
+from crewrt.flow import (
+    LAST,
+    SUM,
+    Counter,
+    Flow,
+    JsonFlowPersistence,
+    SQLiteFlowPersistence,
+    listen,
+    persist,
+    router,
+    start,
+)
 from tests.builders import agent, crew, python, spawn
 
 
@@ -549,3 +560,73 @@ async def test_a_forks_inputs_keep_their_types(checkpoint):
     fork = (await RuntimeState.load(checkpoint, "r")).fork(inputs={"day": date(2031, 1, 1)})
     await fork.restore(checkpoint)
     assert await Echo(checkpoint=checkpoint).resume(fork.run_id) == (date(2031, 1, 1), Decimal("2.50"))
+
+
+async def test_an_answer_reaches_only_the_run_that_asked(checkpoint):
+    class Refund(Flow):
+        @start()
+        async def pay(self):
+            return self.state["cents"], await self.ask("Pay?")
+
+    first, _ = [await Refund(checkpoint=checkpoint).kickoff({"id": "ann", "cents": cents}) for cents in (5, 5000)]
+
+    with pytest.raises(RunConflictError, match="could reach the wrong one"):
+        await Refund.from_pending(first.context.flow_id, checkpoint)
+    assert await (await Refund.from_pending(first.context.run_id, checkpoint)).resume("Yes") == (5, "Yes")
+
+
+@pytest.mark.parametrize("empty", [None, ""])
+async def test_those_with_no_id_yet_share_no_state(checkpoint, empty):
+    @persist(checkpoint)
+    class Visits(Flow):
+        @start()
+        def visit(self):
+            self.state["count"] = self.state.get("count", 0) + 1
+            return self.state["count"]
+
+    assert [await Visits().kickoff({"id": empty}) + await Visits(id=empty).kickoff() for _ in "ab"] == [2, 2]
+    assert [await Visits(persistence=False).kickoff({"id": "ann"}) for _ in "ab"] == [1, 1]
+
+
+async def test_a_first_state_is_what_its_model_would_build(checkpoint):
+    class Trip(BaseModel):
+        budget: int = 0
+        spent: int = 0
+        text: str = ""
+        words: list[str] = []
+        ids: list[int] = Field(default=[], validation_alias="orderIds")
+
+        @model_validator(mode="after")
+        def check(self):
+            assert self.spent <= self.budget
+            self.words = self.text.split()
+            return self
+
+    @persist(checkpoint)
+    class Plan(Flow[Trip]):
+        @start()
+        def go(self):
+            return self.state.budget, self.state.spent, self.state.words, self.state.ids
+
+    assert await Plan(budget=9).kickoff({"id": "a", "text": "x y", "orderIds": [1]}) == (9, 0, ["x", "y"], [1])
+    assert await Plan().kickoff({"id": "a", "spent": 5}) == (9, 5, ["x", "y"], [1])
+
+
+async def test_a_listener_is_neither_dropped_nor_doubled():
+    class Mail(Flow):
+        @start()
+        @router()
+        def check(self):
+            return "approved"
+
+        @listen("approved")
+        def approved(self): ...
+
+        @listen("approved")
+        def send(self): ...
+
+    flow = Mail()
+    await flow.kickoff()
+    assert flow.method_execution_counts == {"check": 1, "approved": 1, "send": 1}
+    with pytest.raises(ConfigurationError, match=r"Join them with or_"):
+        listen("a")(listen("b")(lambda self: None))
