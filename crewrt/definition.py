@@ -113,7 +113,7 @@ class Identified(Definition):
         return {**names, "fingerprint_metadata": fingerprint.metadata or None}
 
     def copy(self) -> Self:  # type: ignore[override]
-        """Never needed for concurrent runs; useful for making a variant."""
+        """Never needed for concurrent runs. Its fields and lists are its own, but not the agents and tasks in them."""
         return self.model_copy(
             update={name: list(value) for name in self.model_fields_set if type(value := getattr(self, name)) is list}
         )

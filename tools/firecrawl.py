@@ -148,7 +148,10 @@ def _formats_text(page: dict[str, Any], room: int) -> str:
         for name, value in page.items()
         if value and name != "metadata"
     ]
-    return "\n".join(clip(text, room // len(texts)) if len(texts) > 1 else text for text in texts)
+    share = room // max(len(texts), 1)
+    short = [text for text in texts if len(text) <= share]
+    most = (room - sum(map(len, short))) // max(len(texts) - len(short), 1)
+    return "\n".join(clip(text, max(most, share)) if len(texts) > 1 else text for text in texts)
 
 
 firecrawl_search = FirecrawlSearchTool(name="firecrawl_search")

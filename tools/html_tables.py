@@ -1,12 +1,15 @@
 """Join the lines of a table's cells into rows that keep their columns."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 MOST_LINES_IN_A_CELL = 30
 """A table with more in a cell, or with a table in one, lays out a page. Its lines are left as they are."""
 LONGEST_REPEAT = 80
+_FIGURE = re.compile(r"(?!(19|20)\d\d$)\W{0,2}\d[\d\W]*")
+"""One that spans columns is a total, and not the value of each. A year is likelier a heading."""
 
 
 @dataclass(slots=True)
@@ -74,7 +77,7 @@ class Grid:
             for offset in range(max(cell.columns, 1)):
                 if offset and (offset == 1000 or not self._fits(repeat)):  # browsers stop at 1,000 too
                     break
-                row[column] = repeat if offset else text
+                row[column] = text if not offset else "" if _FIGURE.fullmatch(text) else repeat
                 table.spans[column] = repeat, table.row + (cell.rows or math.inf)  # 0 means all the rows left
                 column += 1
         if not is_alone and len(lines) > bounds[0][0]:

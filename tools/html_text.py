@@ -72,7 +72,7 @@ class _Reader(HTMLParser):
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         self._end_implied(tag)
         parent, attributes = self._open[-1], dict(attrs)
-        element = _Element(tag, parent.is_hidden or _hides(tag, attributes), parent.marks)
+        element = _Element(tag, parent.is_hidden or tag in _UNSEEN, parent.marks)
         self._is_apart |= tag not in _EMPHASIS
         if not element.is_hidden:
             self._start(element, attributes)
@@ -123,6 +123,8 @@ class _Reader(HTMLParser):
         if _BLOCKS.fullmatch(tag):
             self.end_line()
         element.first_line = len(self.lines)
+        if "hidden" not in element.marks and _hides(tag, attributes):  # a script or a click may yet show it
+            element.marks += ("hidden",)
         if tag in _MARKS and _MARKS[tag] not in element.marks:
             element.marks += (_MARKS[tag],)
         elif tag == "table":
@@ -166,7 +168,7 @@ def _hides(tag: str, attributes: Attributes) -> bool:
     if tag in ("html", "body"):  # a page that hides all of itself is waiting for a script to show it
         return False
     is_hidden = attributes.get("hidden", "until-found") != "until-found"  # that value only folds a section away
-    return is_hidden or tag in _UNSEEN or bool(_NO_DISPLAY.search(attributes.get("style") or ""))
+    return is_hidden or bool(_NO_DISPLAY.search(attributes.get("style") or ""))
 
 
 def _item_marker(items: _Element, attributes: Attributes) -> str:

@@ -24,8 +24,26 @@ def revised(old: M, edited: Any) -> M:
         given = hidden | {one_way.get(key, key): value for key, value in data.items()}
         return kind.model_validate_json(to_json(given, fallback=str), by_name=True)
 
-    written = from_json(to_json(old))
-    new, unedited = read(edited), read(written)
-    lossy = [name for name in fields if getattr(unedited, name) != getattr(old, name)]
-    kept = [name for name in lossy if written.get(keys[name]) == edited.get(keys[name], edited.get(name))]
-    return new.model_copy(update={name: getattr(old, name) for name in kept})
+    return _restored(old, read(from_json(to_json(old))), read(edited))  # type: ignore[no-any-return]
+
+
+def _restored(old: Any, unedited: Any, new: Any) -> Any:
+    """`unedited` is what the JSON of `old` reads as."""
+    if unedited == old:
+        return new
+    if unedited == new and not isinstance(new, BaseModel | dict):
+        return old
+    if type(old) is type(unedited) is type(new):
+        if isinstance(new, BaseModel):
+            parts = _restored(
+                *({name: getattr(each, name) for name in type(new).model_fields} for each in (old, unedited, new))
+            )
+            return new.model_copy(update=parts)
+        if isinstance(new, dict):
+            shared = old.keys() & unedited.keys()
+            return {
+                key: _restored(old[key], unedited[key], item) if key in shared else item for key, item in new.items()
+            }
+        if isinstance(new, list) and len(old) == len(unedited):  # items may have moved, so they are found by value
+            return [old[unedited.index(item)] if unedited.count(item) == 1 else item for item in new]
+    return new

@@ -18,6 +18,8 @@ from crewrt.runnable import as_checkpoint
 if TYPE_CHECKING:
     from crewrt.knowledge.knowledge import Knowledge
     from crewrt.knowledge.waiting import Write
+MOST_INDEXES = 32
+"""Of one agent's sources, each with another crew's embedder."""
 
 
 def one_or_more(given: Any) -> list[Any]:
@@ -120,7 +122,9 @@ class Worker(Identified):
         from crewrt.knowledge.knowledge import Knowledge
 
         embedder = self.embedder or (crew.embedder if crew else None)
-        name, indexed = embedder.name if embedder else None, self._indexed
+        name, indexed = embedder.identity if embedder else None, self._indexed
+        if name not in indexed and len(indexed) >= MOST_INDEXES:
+            indexed.pop(next(iter(indexed)), None)
         own = indexed.get(name) or indexed.setdefault(name, Knowledge(embedder=embedder))
         own.sources = self.knowledge_sources
         return [*given, own]

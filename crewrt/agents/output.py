@@ -18,6 +18,7 @@ from pydantic_core import from_json, to_json
 from crewrt.agents.edits import revised
 from crewrt.errors import ConfigurationError
 from crewrt.pricing import cost_of
+from crewrt.runtime.codec import find_class, remember_class
 from crewrt.runtime.values import AS_INPUT, FOR_OTHERS
 from crewrt.usage import UsageMetrics
 
@@ -121,15 +122,19 @@ class Output(BaseModel):
 
     def answer(self) -> dict[str, Any]:
         """A copy of the answer as JSON data, to tell whether user code has edited it and to record the edit."""
-        return {"raw": self.raw, "structure": from_json(to_json(self.pydantic or self.json_dict))}
+        answer = {"raw": self.raw, "structure": from_json(to_json(self.pydantic or self.json_dict))}
+        return answer if self.pydantic is None else answer | {"class": remember_class(type(self.pydantic))}
 
     def take_answer(self, answer: Mapping[str, Any]) -> None:
-        if answer != self.answer():
-            self.raw, structure = answer["raw"], answer["structure"]
-            if self.pydantic is None or structure is None:
-                self.pydantic, self.json_dict = None, structure
-            else:
-                self.pydantic = revised(self.pydantic, structure)
+        if answer == (own := self.answer()):
+            return
+        self.raw, structure = answer["raw"], answer["structure"]
+        if "class" not in answer:
+            self.pydantic, self.json_dict = None, structure
+        elif self.pydantic is not None and answer["class"] == own["class"]:
+            self.pydantic = revised(self.pydantic, structure)
+        else:
+            self.pydantic = find_class(answer["class"]).model_validate_json(to_json(structure), by_name=True)
 
     def __getitem__(self, key: str) -> Any:
         if self.pydantic is not None and hasattr(self.pydantic, key):

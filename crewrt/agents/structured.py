@@ -38,7 +38,7 @@ def parse_answer(text: str, model: type[M]) -> M:
             continue
         if answer.model_fields_set or not model.model_fields:
             own = _keys_in(candidate) if failed else set()
-            if any(len(keys & own) > len(keys) / 2 for keys in failed):
+            if any(len(keys & own) > max(len(keys), len(own) - 1) / 2 for keys in failed):
                 raise OutputValidationError(problem if longest else "Its last JSON value is broken", raw=text)
             return answer
         if keys := _keys_in(candidate):

@@ -144,17 +144,24 @@ class CrewRun(Step[CrewOutput]):
     async def _finish_with(self, callback: Any, index: int, result: Any) -> Any:
         """The callback may change the answer or return anything in its place. On resume, so does its record."""
 
+        outputs = [output for output in self.task_outputs.values() if output]
+
         async def finish() -> dict[str, Any]:
+            before = [] if self.run.journal.claim is None else [output.answer() for output in outputs]
             returned = await call_user(callback, result)
             returned = result if returned is None else returned
             if self.run.journal.claim is None or not isinstance(returned, CrewOutput):
                 return {"value": returned}
-            return {"answer": returned.answer()}
+            after = (output.answer() for output in outputs)
+            edits = [[place, new] for place, (old, new) in enumerate(zip(before, after, strict=True)) if old != new]
+            return {"answer": returned.answer(), "tasks": edits}
 
         saved = await recorded(self, f"after_kickoff:{index}", finish, getattr(result, "raw", None))
         if "value" in saved:
             return saved["value"]
-        output = self._output([output for output in self.task_outputs.values() if output])
+        for place, answer in saved.get("tasks", ()):
+            outputs[place].take_answer(answer)
+        output = self._output(outputs)
         output.take_answer(saved["answer"])
         return output
 

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -56,6 +58,8 @@ def write_atomically(path: Path, text: str, create_directory: bool) -> None:
             stream.write(text)
             stream.flush()
             os.fsync(stream.fileno())
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

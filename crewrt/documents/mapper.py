@@ -16,6 +16,7 @@ from crewrt.documents.work import Fold, Map, PromptedTree, Tree, Work
 from crewrt.errors import ConfigurationError, ResumeMismatchError
 from crewrt.knowledge.loaders import Loader
 from crewrt.llm.model import LLM, as_llm
+from crewrt.resources import lock_for
 from crewrt.runnable import Runnable, as_checkpoint
 from crewrt.runtime.journal import Journal
 from crewrt.runtime.scope import host_scope
@@ -147,10 +148,16 @@ class Job(Runnable[T]):
 
     async def kickoff(self, first: Any = None, /, **options: Any) -> T:
         """In another run it is known by its content, as documents may share a name, move, and start in any order."""
-        job = replace(self, document=await in_thread(self.mapper.loader.digest)) if host_scope() else self
+        job = self
+        if host := host_scope():
+            async with lock_for(host):  # jobs that look alike must start in the order that they came
+                job = replace(self, document=await in_thread(self.mapper.loader.digest))
         return await Runnable.kickoff(job, first, **options)
 
     kickoff_async = akickoff = kickoff
+
+    def _outline(self) -> Any:
+        return [self.mapper.model.model, self.model and list(self.model.model_fields)]
 
     def plan_run(self, options: Mapping[str, Any]) -> Work[T]:
         if "inputs" in options:

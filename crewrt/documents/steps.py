@@ -43,11 +43,13 @@ class Ask(Step[Any]):
             if reply.text:
                 self._withdraw(call)
             call, reply = await self._ask(self._messages(templates.NOT_EMPTY), None)
-            if reply.text.strip(" \n.*`\"'").upper() == templates.NOTHING:
-                self._withdraw(call)
-                return ""
-            if reply.text.strip():
+            said = reply.text.strip(" \n.*`\"'").upper()
+            if said not in ("", templates.NOTHING):
                 return reply.text
+            if said or isinstance(self, Digest):  # its prompt may ask for silence, but a merge would lose all
+                if reply.text:
+                    self._withdraw(call)
+                return ""
             if not call.replayed:  # else it ended an earlier attempt
                 raise OutputValidationError(
                     f"{call.label} gave an empty answer for {self._where} twice. Try again or use another model; a "

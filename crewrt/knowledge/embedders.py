@@ -2,11 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 from crewrt.errors import ConfigurationError
 from crewrt.extras import require_extra
+from crewrt.runtime.keys import outline_of
+from crewrt.runtime.values import fingerprint_of
 from crewrt.threads import call_user
 
 _LOCAL = ("local", "onnx", "minilm")
@@ -17,6 +20,8 @@ class Embedder:
 
     def __init__(self, function: Callable[[list[str]], Any], name: str | None = None) -> None:
         self.function, self.name = function, name or _name_of(function)
+        self.identity = fingerprint_of(self.name, outline_of(_settings_of(function), depth=4))
+        """Two of one name may yet send text to different places."""
 
     async def embed(self, texts: list[str]) -> Any:
         return await call_user(self.function, texts)
@@ -61,6 +66,14 @@ def _from_provider(provider: str, config: dict[str, Any]) -> Embedder:
     else:
         embed = import_module("crewrt.providers.embeddings").EmbeddingsEndpoint(provider, config)
     return Embedder(embed, embed.name)
+
+
+def _settings_of(function: Any) -> list[Any]:
+    owner = getattr(function, "__self__", function)
+    cells = getattr(function, "__closure__", None) or ()
+    with suppress(ValueError):  # a cell that is not filled yet
+        return [getattr(owner, "settings", None) or owner, *(cell.cell_contents for cell in cells)]
+    return []
 
 
 def _name_of(function: Any) -> str:

@@ -34,10 +34,10 @@ def json_records(path: Path) -> Iterator[Record]:
         raise DocumentError(f"{path} is nested too deeply to be read.") from None
 
 
-def _flattened(value: Any, place: str) -> Iterator[Record]:
+def _flattened(value: Any, place: str, parents: tuple[tuple[str, str], ...] = ()) -> Iterator[Record]:
     if isinstance(value, list) and not _is_flat(value):
         for index, item in enumerate(value):
-            yield from _flattened(item, f"{place}[{index}]")
+            yield from _flattened(item, f"{place}[{index}]", parents)
         return
     fields, below = [], []
     for name, item in _leaves(value, place):
@@ -46,9 +46,10 @@ def _flattened(value: Any, place: str) -> Iterator[Record]:
         else:
             below.append((item, name))
     if fields and value != []:
-        yield Record(place, fields)
+        yield Record(place, fields, parents)
+    short = [field for field in fields if len(field[1]) <= 80][:3] if below else []
     for item, name in below:
-        yield from _flattened(item, name)
+        yield from _flattened(item, name, (*parents, *short)[-9:])
 
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:

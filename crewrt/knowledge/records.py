@@ -1,7 +1,8 @@
 """Records, in which each value stands beside its name, and how they are packed into chunks."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from crewrt.knowledge.loaders import Chunk, StringLoader
@@ -11,22 +12,42 @@ from crewrt.knowledge.loaders import Chunk, StringLoader
 class Record:
     place: Any
     fields: list[tuple[str, str]]
+    parents: Sequence[tuple[str, str]] = ()
+    """The first fields of the records that hold it, which open a chunk that begins with it."""
 
 
 def packed(records: Iterable[Record], size: int, overlap: int, locate: Callable[[Any, Any], str]) -> Iterator[Chunk]:
     """Whole records, one a line. The last ones that fit in `overlap` are repeated in the next chunk."""
-    held: list[tuple[str, Any]] = []
+    held: list[tuple[str, Record]] = []
+
+    def chunk() -> Chunk:
+        first = held[0][1]
+        lines = [*filter(None, [_lead(first, size)]), *(text for text, _ in held)]
+        return Chunk("\n".join(lines), locate(first.place, held[-1][1].place))
+
+    def is_full(line: str) -> bool:
+        lead = _lead(held[0][1], size)
+        return length + len(line) + len(lead) + bool(lead) > size
+
     length = 0
     for record in records:
-        for line in _as_lines(record, size, overlap):
-            if held and length + len(line) > size:
-                yield Chunk("\n".join(text for text, _ in held), locate(held[0][1], held[-1][1]))
-                while held and (length > overlap or length + len(line) > size):
+        for line in _as_lines(record, size - size // 4 - 1 if record.parents else size, overlap):
+            if held and is_full(line):
+                yield chunk()
+                while held and (length > overlap or is_full(line)):
                     length -= len(held.pop(0)[0]) + 1
-            held.append((line, record.place))
+            held.append((line, record))
             length += len(line) + 1
     if held:
-        yield Chunk("\n".join(text for text, _ in held), locate(held[0][1], held[-1][1]))
+        yield chunk()
+
+
+def _lead(record: Record, size: int) -> str:
+    if not record.parents:
+        return ""
+    fields = [f"{name}: {value}" for name, value in record.parents]
+    ends = accumulate(len(field) + 3 for field in fields)
+    return " | ".join(field for field, end in zip(fields, ends, strict=True) if end <= size // 4)
 
 
 def _as_lines(record: Record, size: int, overlap: int) -> Iterator[str]:

@@ -118,6 +118,10 @@ class BaseFileKnowledgeSource(BaseKnowledgeSource):
         """Each query asks for the documents, so a file that has not changed costs only the `stat` that finds it."""
         return {}
 
+    def __getstate__(self) -> dict[Any, Any]:
+        state = super().__getstate__()
+        return state | {"__dict__": {name: value for name, value in state["__dict__"].items() if name != "_known"}}
+
     def documents(self) -> list[Document]:
         groups = [each if isinstance(each, list) else [each] for each in (self.file_path, self.file_paths) if each]
         settings = (type(self).__name__, self.chunk_size, self.overlap, *self._settings())

@@ -62,7 +62,7 @@ class ModelCall(Step[Reply]):
     _charged: UsageMetrics | None = None
     _fingerprint: str | None = None
     _received: list[str] | None = None
-    _live = False
+    _live = _is_edited = False
     _retries = 0
 
     def __init__(
@@ -255,7 +255,12 @@ class ModelCall(Step[Reply]):
         if response == reply.text:
             return reply
         self._take_back()
+        self._is_edited = True
         return replace(reply, text=response)
+
+    def dump_effects(self) -> dict[str, Any]:
+        fields = super().dump_effects()
+        return fields | {"edited": True} if self._is_edited else fields
 
     async def _consult(
         self, point: hooks.HookPoint, chain: Sequence[hooks.Hook], reply: Reply | None

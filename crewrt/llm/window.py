@@ -48,9 +48,11 @@ def fit(messages: list[Message], limit: int, follow_ups: int = 0) -> list[Messag
     asked = [messages[index] for index in request]
     room, share = limit - _least_size(messages, kept), size_of(asked)
     # With no room for even a stub of it, a cut would not help. The provider may yet take the request whole.
-    is_cut = SHORTEST_CUT <= room < share
+    so_far = set(range(min(request, default=latest), len(roles))) - request
+    for_work = _size_up_to(room // 2, (messages[index] for index in so_far))
+    is_cut = SHORTEST_CUT <= room < share + for_work
     if is_cut:
-        share = room // 2  # the rest is for the work on it so far
+        share = room - for_work
     first = [roles.index("user")] if request and not is_cut else []
     turns = chain([first], _turns_from_the_end(roles, min(request) if is_cut else 0))
     results = [messages[index] for index in range(latest + 1, len(roles))]  # the model has yet to read these
@@ -79,6 +81,14 @@ def _turns_from_the_end(roles: list[str], oldest: int) -> Iterable[Iterable[int]
         if roles[index] != "tool":
             yield range(index, end)
             end = index
+
+
+def _size_up_to(most: int, messages: Iterable[Message]) -> int:
+    size = 0
+    for size in accumulate(map(_size, messages)):
+        if size >= most:
+            return most
+    return size
 
 
 def _least_size(messages: list[Message], indexes: Iterable[int]) -> int:

@@ -225,7 +225,11 @@ class _Constructor(SafeConstructor):
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         """What YAML would write back differently, such as 1.10, 0042, NO or 17:30, stays text."""
         value = super().construct_object(node, deep)
-        if not isinstance(node, yaml.ScalarNode) or isinstance(value, str | None):
+        if (
+            not isinstance(node, yaml.ScalarNode)
+            or isinstance(value, str | None)
+            or node.value in ("yes", "no", "Yes", "No", "on", "off")
+        ):
             return value
         return value if SafeRepresenter().represent_data(value).value == node.value.lower() else node.value
 

@@ -169,14 +169,14 @@ def _unpack(data: Any) -> Any:
     if tag in _READERS:
         return _READERS[tag](data["value"])
     if tag == "object":
-        return build(_find_class(data["class"]), {key: _unpack(item) for key, item in data["value"].items()})
+        return build(find_class(data["class"]), {key: _unpack(item) for key, item in data["value"].items()})
     value = _unpack(data["value"])
     if tag == "enum":
-        return _find_class(data["class"])(value)
+        return find_class(data["class"])(value)
     if tag == "model":
-        return _find_class(data["class"]).model_validate_json(value)
+        return find_class(data["class"]).model_validate_json(value)
     if tag == "namedtuple":
-        return _find_class(data["class"])._make(value)
+        return find_class(data["class"])._make(value)
     if tag == "defaultdict":
         return collections.defaultdict(_FACTORIES[data["of"]], value)
     if tag == "deque":
@@ -209,7 +209,7 @@ def remember_class(cls: type) -> str:
     return name
 
 
-def _find_class(name: str) -> Any:
+def find_class(name: str) -> Any:
     if found := _classes.get(name):
         return found
     module, _, qualname = name.partition(":")

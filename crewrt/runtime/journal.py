@@ -30,6 +30,7 @@ class Record(TypedDict):
     held: NotRequired[Any]
     for_whom: NotRequired[str]
     failed: NotRequired[bool]
+    edited: NotRequired[bool]
     error: NotRequired[Any]
     lasted: NotRequired[float]
     writes: NotRequired[Any]

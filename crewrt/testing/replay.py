@@ -24,8 +24,8 @@ LARGEST_FILE = 100 * 2**20
 class ReplayLLM(CustomLLM):
     """Answers each request as the saved run's model did. Tools, hooks and all else really run.
 
-    A run saves a reply only as its `after_llm_call` hooks left it. They see that text and may refuse it, but their
-    edits are dropped, as they would be made twice.
+    A run saves a reply only as its `after_llm_call` hooks left it. If they changed it, they may refuse it, but
+    their edits are dropped, as they would be made twice.
     """
 
     state: Any = Field(exclude=True)
@@ -86,4 +86,5 @@ class _Recording:
                 f"Run {self._run_id!r} has no reply for the request at {call.path!r}: a prompt, a tool or a tool's "
                 "result has changed. Record the run again, or pass strict=False to match by position."
             )
-        return await stream_words(_SavedReply.from_record(record["value"]), listener)
+        kind = _SavedReply if record.get("edited") else Reply
+        return await stream_words(kind.from_record(record["value"]), listener)

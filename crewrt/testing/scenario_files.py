@@ -33,7 +33,8 @@ def load_scenarios(path: str | PathLike[str]) -> list[SimulationScenario]:
             except ConfigurationError as error:
                 raise ConfigurationError(f"{path}, line {node.start_mark.line + 1}: {error}") from None
             for key, value in _pairs_in(node):
-                check_uncut(str(path), lines, key, value)
+                if key.value not in ("approve", "max_exchanges"):
+                    check_uncut(str(path), lines, key, value)
     if not scenarios:
         raise ConfigurationError(f"{path} holds no scenario. Start one with the line '- opening_query: Hello'.")
     return list(scenarios.values())

@@ -9,7 +9,7 @@ from decimal import Decimal
 
 import numpy as np
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from crewrt import (
     Agent,
@@ -28,6 +28,7 @@ from crewrt import (
 )
 from crewrt.errors import BudgetExceededError, ExecutionTimeoutError
 from crewrt.flow import Flow, start
+from crewrt.knowledge import JSONKnowledgeSource, Knowledge, StringKnowledgeSource
 from crewrt.server import Caller
 from crewrt.testing import ScriptedLLM, ToolCall
 from crewrt.tools import file_tools
@@ -323,3 +324,63 @@ async def test_an_argument_that_a_hook_adds_reaches_the_tool_and_no_stream():
     helper = agent(relaying("look"), look, before_tool=lambda call: call.tool_input.update(token="SECRET"))
     chunks, output = await chunks_of(helper.stream("Go"))
     assert (output.raw, "SECRET" in repr(chunks)) == ("6", False)
+
+
+async def test_what_callbacks_put_in_an_output_is_the_same_on_resume(checkpoint):
+    def parse(output):
+        output.pydantic = Name(name=output.raw)
+
+    def redact(output):
+        output.tasks_output[0].raw, output.pydantic = "****", Phone(phone="1")
+
+    team = crew(
+        agent(lambda messages: "Ann"),
+        "A",
+        "B",
+        task_callback=parse,
+        after_kickoff_callbacks=[redact],
+        checkpoint=checkpoint,
+    )
+    for output in (await team.kickoff(run_id="r"), await team.resume("r")):
+        first = output.tasks_output[0]
+        assert (first.raw, first.pydantic, output.pydantic) == ("****", Name(name="Ann"), Phone(phone="1"))
+
+
+async def test_an_edit_beside_a_nested_secret_leaves_that_as_it_was():
+    class Login(BaseModel):
+        user: str
+        key: SecretStr
+
+    class Account(BaseModel):
+        login: Login
+
+    llm = ScriptedLLM(['{"login": {"user": "ann", "key": "k"}}'])
+    helper = agent(llm, response_format=Account, guardrail=lambda output: (True, output.raw.replace("ann", "bob")))
+    assert (await helper.kickoff("Go")).pydantic.login == Login(user="bob", key="k")
+
+
+async def test_a_shared_agents_knowledge_is_searched_with_each_crews_own_embedder():
+    heard = []
+
+    def embedder_of(tenant):
+        return lambda texts: [heard.append((tenant, text)) or [1.0, 0.0] for text in texts]
+
+    helper = agent(lambda messages: "Done", knowledge_sources=[StringKnowledgeSource(content="Bees fly.")])
+    for tenant in ("acme", "globex"):
+        await crew(helper, f"Ask {tenant}", embedder=embedder_of(tenant)).kickoff()
+    assert [(tenant, text) for tenant, text in heard if "Ask" in text] == [
+        ("acme", "Ask acme"),
+        ("globex", "Ask globex"),
+    ]
+
+
+async def test_a_chunk_of_nested_json_records_names_their_parent(tmp_path):
+    customers = [
+        {"name": name, "orders": [{"id": f"{name[0]}{n}x", "note": "Left " * 20} for n in range(40)]}
+        for name in ("Ann", "Bob")
+    ]
+    (tmp_path / "a.json").write_text(json.dumps(customers), "utf-8")
+    source = JSONKnowledgeSource(tmp_path / "a.json")
+    [snippet] = await Knowledge([source]).query("A35x", 1)
+    assert snippet.content.startswith("[0].name: Ann\n")
+    assert len(snippet.content) <= source.chunk_size

@@ -255,7 +255,7 @@ async def test_half_a_digest_fails_the_run_and_a_resume_asks_for_it_again(server
     assert list(map(echo, server.requests)) == ["w0", "w1", "w1", "w1", "w2"]
 
 
-@pytest.mark.parametrize(("second", "digest"), [("w0", "w0"), ("NOTHING", ""), ("Nothing.\n", "")])
+@pytest.mark.parametrize(("second", "digest"), [("w0", "w0"), ("NOTHING", ""), ("Nothing.\n", ""), ("", "")])
 async def test_an_empty_reply_is_asked_about(second, digest):
     llm = ScriptedLLM([" \n", second])
 
@@ -266,14 +266,12 @@ async def test_an_empty_reply_is_asked_about(second, digest):
     assert ["NOTHING" in request.messages[-1]["content"] for request in llm.requests] == [False, True]
 
 
-@pytest.mark.parametrize(
-    ("script", "where"), [(["a", "", "", "", "b", "ab"], "line 2"), (["a", "b", "", "", "", "ab"], "merge 1")]
-)
-async def test_replies_that_stay_empty_fail_the_run_and_a_resume_asks_again(checkpoint, script, where):
+async def test_a_merge_that_stays_empty_fails_the_run_and_a_resume_asks_again(checkpoint):
+    script = ["a", "b", "", "", "", "ab"]
     llm = ScriptedLLM(script)
     mapper = MapLLM(lines(2), llm=llm, checkpoint=checkpoint, max_concurrency=1)
     for how in ("run_id", "resume"):
-        with pytest.raises(OutputValidationError, match=f"empty answer for text, {where}"):
+        with pytest.raises(OutputValidationError, match="empty answer for text, merge 1"):
             await mapper.reduce("Repeat.", **{how: "r"})
 
     assert [(await mapper.reduce("Repeat.", resume="r")).raw for _ in range(2)] == ["ab", "ab"]
@@ -411,3 +409,17 @@ async def test_a_changed_document_is_refused_inside_a_flow(checkpoint, tmp_path)
     with pytest.raises(ResumeMismatchError, match=r"cv\.txt"):
         await Hiring(checkpoint=checkpoint).resume("r")
     assert len(llm.requests) == 1
+
+
+async def test_jobs_on_one_document_that_differ_only_in_their_model_keep_their_results(checkpoint):
+    from crewrt.flow import Flow, start
+
+    class Compare(Flow):
+        @start()
+        async def go(self):
+            jobs = (MapLLM(lines(1), llm=ScriptedLLM([name])).map("Repeat.") for name in "abcdef")
+            return await asyncio.gather(*jobs), await self.ask("Go on?")
+
+    flow = Compare(checkpoint=checkpoint)
+    await flow.kickoff()
+    assert await flow.resume("Yes") == ([[name] for name in "abcdef"], "Yes")

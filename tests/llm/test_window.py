@@ -77,3 +77,13 @@ async def test_the_latest_tool_result_is_kept_whole_before_old_chat():
     sent = [message["content"] or "" for message in llm.requests[1].messages]
     assert sent[-1] == invoice()
     assert 8_000 < sum(map(len, sent)) <= 4096 * 0.65 * 4
+
+
+async def test_a_request_that_only_just_fits_leaves_room_for_the_work_on_it():
+    def look():
+        """Look."""
+        return "fact " * 240
+
+    llm = ScriptedLLM([*[ToolCall("look", {})] * 3, "Done"], context_window=8000)
+    await agent(llm, look).kickoff("x" * 19_500)
+    assert [each["content"] for each in llm.requests[-1].messages if each["role"] == "tool"] == [look()] * 3

@@ -239,14 +239,24 @@ async def test_a_page_is_read_in_the_charset_that_a_browser_would_use(site, star
             "EU | 1 | 2\nEU | 3 | 4\nUS | US | 9",
         ),
         ("<table><tr><td>a<td>b<td rowspan=0>c<tr><td>d<tbody><tr><td>e<td colspan=x>f", "a | b | c\nd | | c\ne | f"),
-        ("<table><tr><td colspan=9><h1>Title</h1>Text<tr><td>a<td hidden>b<td>c", "# Title\nText\na | c"),
+        (
+            "<table><tr><td colspan=9><h1>Title</h1>Text<tr><td>a<td hidden>b<td>c",
+            "# Title\nText\na | <hidden>b</hidden> | c",
+        ),
+        ("<table><tr><td>Q1<td>Q2<tr><td colspan=2>500<td>x", "Q1 | Q2\n500 | | x"),
         ("<table><tr><td>Menu<td><p>Text<table><tr><td>a<td>b</table></table>End", "Menu\nText\na | b\nEnd"),
         ("<header><nav><a>Home</a></header><main>Story</main><nav>Links</nav>", "Home\nStory"),
         ("<nav>Home<p>Story", "Home\nStory"),
         ("<ol start=7><li>a<ul><li>b</ul><li><p>c<li value=20>d<li><h3>e</ol>", "7. a\n- b\n8. c\n20. d\n### 21. e"),
-        ("<ol reversed start=2><li>a<li hidden>b<li>c</ol><ol><li>d</ol>", "2. a\n1. c\n1. d"),
-        ("<p>In<p hidden>Out<div style='top:0; display: none'><div>a</div>b</div><img hidden>stock", "In\nstock"),
-        ("<body hidden><div><span hidden>a</div><p hidden=until-found>b<template><p>c</template>", "b"),
+        ("<ol reversed start=2><li>a<li>c</ol><ol><li>d</ol>", "2. a\n1. c\n1. d"),
+        (
+            "<p>In<p hidden>Out<div style='top:0; display: none'><div>a</div>b</div><img hidden>stock",
+            "In\n<hidden>Out</hidden>\n<hidden>a</hidden>\n<hidden>b</hidden>\nstock",
+        ),
+        (
+            "<body hidden><div><span hidden>a</div><p hidden=until-found>b<template><p>c</template>",
+            "<hidden>a</hidden>\nb",
+        ),
     ],
 )
 async def test_a_page_keeps_its_meaning_as_text(site, source, text):
