@@ -9,6 +9,7 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
+from importlib import import_module
 from typing import Any
 from uuid import UUID
 from weakref import WeakValueDictionary
@@ -51,6 +52,7 @@ _READERS = {tag: read for tag, _, read in _SCALARS.values()}
 _SEQUENCES: dict[str, type] = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _MAPPINGS: dict[str, type] = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
+_OWN_LISTS = {"BatchOutput": "crewrt.batch", "MapOutput": "crewrt.documents.output"}
 
 _classes: "WeakValueDictionary[str, type]" = WeakValueDictionary()
 
@@ -102,6 +104,8 @@ def _pack(value: Any) -> Any:
         return {"$": "defaultdict", "of": value.default_factory.__name__, "value": _pack_pairs(value)}
     if kind is collections.deque:
         return {"$": "deque", "maxlen": value.maxlen, "value": _pack_items(value)}
+    if _OWN_LISTS.get(kind.__name__) == kind.__module__:
+        return {"$": kind.__name__, "value": _pack_items(value), "attributes": _pack_parts(vars(value))}
     if isinstance(value, Enum):
         return {"$": "enum", "class": remember_class(kind), "value": _pack(value.value)}
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
@@ -171,6 +175,11 @@ def _unpack(data: Any) -> Any:
     if tag == "object":
         return build(find_class(data["class"]), {key: _unpack(item) for key, item in data["value"].items()})
     value = _unpack(data["value"])
+    if tag in _OWN_LISTS:
+        output = list.__new__(getattr(import_module(_OWN_LISTS[tag]), tag))
+        output += value
+        vars(output).update(_unpack(data["attributes"]))
+        return output
     if tag == "enum":
         return find_class(data["class"])(value)
     if tag == "model":

@@ -62,6 +62,10 @@ def _clone(value: Any, room: list[int], shallow: Callable[[Any], Any]) -> Any:
         make = kind if kind in (list, tuple) else getattr(kind, "_make", None)  # that of a named tuple
         if make and not ATOMS.issuperset(map(type, value)):
             return make([_clone(item, room, shallow) for item in value])
+        if kind is not list and isinstance(value, list):  # such as a batch's output
+            duplicate = copy(value)
+            list.__init__(duplicate, [_clone(item, room, shallow) for item in value])
+            return duplicate
         return value.copy() if kind is list else value if isinstance(value, tuple) else copy(value)
     if kind is not dict:
         note_class(kind)

@@ -630,3 +630,21 @@ async def test_a_listener_is_neither_dropped_nor_doubled():
     assert flow.method_execution_counts == {"check": 1, "approved": 1, "send": 1}
     with pytest.raises(ConfigurationError, match=r"Join them with or_"):
         listen("a")(listen("b")(lambda self: None))
+
+
+async def test_the_output_of_a_batch_or_a_map_is_saved(checkpoint):
+    from crewrt.documents import MapLLM, StringLoader
+
+    class Both(Flow):
+        @start()
+        async def go(self):
+            self.state["batch"] = await agent(lambda messages: "Hi").kickoff_for_each(["a", "b"])
+            self.state["map"] = await MapLLM(StringLoader("a"), llm=lambda messages: "Hi").map("Repeat.")
+
+    flow = Both(checkpoint=checkpoint)
+    await flow.kickoff(run_id="r")
+    saved = (await Both.from_state("r", checkpoint)).state
+
+    assert ([each.raw for each in saved["batch"]], saved["map"]) == (["Hi", "Hi"], ["Hi"])
+    assert saved["batch"].token_usage == flow.state["batch"].token_usage
+    assert (saved["map"].locations, saved["map"].token_usage.successful_requests) == (flow.state["map"].locations, 1)
