@@ -1,9 +1,14 @@
 """Read a structured answer back from its own JSON, after a guardrail or callback has edited that."""
 
+from collections import Counter
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, RootModel
 from pydantic_core import from_json, to_json
+
+from crewrt.errors import ResumeMismatchError
+from crewrt.runtime.codec import find_class
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -27,6 +32,15 @@ def revised(old: M, edited: Any) -> M:
     return _restored(old, read(from_json(to_json(old))), read(edited))  # type: ignore[no-any-return]
 
 
+def rebuilt(class_name: str, data: Any) -> BaseModel | None:
+    """None unless it comes back whole: the class may be gone, or the name be another's by now."""
+    with suppress(ResumeMismatchError, ValueError):
+        model: BaseModel = find_class(class_name).model_validate_json(to_json(data), by_name=True)
+        if from_json(to_json(model)) == data:
+            return model
+    return None
+
+
 def _restored(old: Any, unedited: Any, new: Any) -> Any:
     """`unedited` is what the JSON of `old` reads as."""
     if unedited == old:
@@ -45,5 +59,7 @@ def _restored(old: Any, unedited: Any, new: Any) -> Any:
                 key: _restored(old[key], unedited[key], item) if key in shared else item for key, item in new.items()
             }
         if isinstance(new, list) and len(old) == len(unedited):  # items may have moved, so they are found by value
-            return [old[unedited.index(item)] if unedited.count(item) == 1 else item for item in new]
+            counts = Counter(looks := list(map(repr, unedited)))
+            originals = {look: item for look, item in zip(looks, old, strict=True) if counts[look] == 1}
+            return [originals.get(repr(item), item) for item in new]
     return new

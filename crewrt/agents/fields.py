@@ -130,7 +130,7 @@ class Worker(Identified):
         return [*given, own]
 
     @cached_property
-    def _indexed(self) -> "dict[str | None, Knowledge]":
+    def _indexed(self) -> "dict[object, Knowledge]":
         return {}
 
     def reset_memories(self, command_type: str = "all", *, scope: Any = None) -> "Write[Any]":

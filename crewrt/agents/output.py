@@ -15,10 +15,10 @@ from pydantic import (
 )
 from pydantic_core import from_json, to_json
 
-from crewrt.agents.edits import revised
+from crewrt.agents.edits import rebuilt, revised
 from crewrt.errors import ConfigurationError
 from crewrt.pricing import cost_of
-from crewrt.runtime.codec import find_class, remember_class
+from crewrt.runtime.codec import remember_class
 from crewrt.runtime.values import AS_INPUT, FOR_OTHERS
 from crewrt.usage import UsageMetrics
 
@@ -129,12 +129,11 @@ class Output(BaseModel):
         if answer == (own := self.answer()):
             return
         self.raw, structure = answer["raw"], answer["structure"]
-        if "class" not in answer:
-            self.pydantic, self.json_dict = None, structure
-        elif self.pydantic is not None and answer["class"] == own["class"]:
+        if self.pydantic is not None and answer.get("class") == own["class"]:
             self.pydantic = revised(self.pydantic, structure)
         else:
-            self.pydantic = find_class(answer["class"]).model_validate_json(to_json(structure), by_name=True)
+            self.pydantic = rebuilt(answer["class"], structure) if "class" in answer else None
+            self.json_dict = structure if self.pydantic is None else None
 
     def __getitem__(self, key: str) -> Any:
         if self.pydantic is not None and hasattr(self.pydantic, key):

@@ -17,6 +17,8 @@ MOST_CANDIDATES = 200
 
 _OPENING = re.compile(r'\{\s*["}]|\[\s*[\[\]{"\d\-tfn]')
 _KEY = re.compile(r'"([^"\\]{1,200})"\s*:')
+_SKETCH = re.compile(r"[a-z<.]")
+"""Where JSON breaks off at this, as in `{"age": int}`, it describes a format and is no answer."""
 _decoder = json.JSONDecoder()
 
 
@@ -71,6 +73,8 @@ def _values_in(whole: str) -> Iterator[str]:
                 raise OutputValidationError("It holds no complete JSON value at its end", raw=whole) from None
             # Skip what was read: a part of a broken value must not pass as the whole answer.
             position = max(error.pos, opening.start() + 1)
+            if _SKETCH.match(text, position):
+                continue
         except (RecursionError, ValueError):
             break
         found.append(text[opening.start() : position])

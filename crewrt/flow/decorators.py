@@ -32,7 +32,8 @@ class FeedbackSettings:
 
 def mark(function: F, **marks: Any) -> F:
     """Decorators only leave marks, so they stack in any order and the method stays an ordinary one."""
-    if "condition" in marks and marks_of(function).get("condition", marks["condition"]) != marks["condition"]:
+    conditions = [each["condition"] for each in (marks_of(function), marks) if "condition" in each]
+    if len({getattr(each, "__name__", each) for each in conditions}) > 1:
         raise ConfigurationError(f"{function.__name__} has two conditions, but takes one. Join them with or_(...).")
     function.__dict__["__flow__"] = {**marks_of(function), **marks}
     return function

@@ -105,7 +105,8 @@ class Flow(Runnable[Any], Generic[S]):
     ) -> None:
         values = _without_empty_id(values)
         for name in values.keys() & _SETTINGS:
-            if name != "budget" or isinstance(values[name], Budget | None):  # a trip has a budget too
+            is_field = name == "budget" and name in getattr(self._state_model, "model_fields", ())
+            if not is_field or isinstance(values[name], Budget):  # a trip has a budget too
                 setattr(self, name, values.pop(name))
         for name in ("tracing", "suppress_flow_events"):  # CrewAI's switches for its telemetry and its console
             values.pop(name, None)
@@ -280,9 +281,9 @@ class Flow(Runnable[Any], Generic[S]):
         return to_mermaid(get_flow_structure(self))
 
     def starter(self, first: Any, given: Mapping[str, Any], *, batch: Batching | None = None) -> Starter:
-        if "inputs" in given:
-            given = {**given, "inputs": _without_empty_id(given["inputs"])}
-        return super().starter(_without_empty_id(first), given, batch=batch)
+        if self.persistence:
+            first, given = _without_empty_id(first), {**given, "inputs": _without_empty_id(given.get("inputs"))}
+        return super().starter(first, given, batch=batch)
 
     def plan_run(self, options: Mapping[str, Any]) -> FlowRun:
         if not getattr(self, "_graph", None) or not self._graph.starts:

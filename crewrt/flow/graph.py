@@ -59,6 +59,11 @@ class Graph:
         if self.starts:  # a class with none is a base, whose subclasses may supply the triggers
             self._check()
 
+    def labels_of_others(self, method: Method) -> set[str]:
+        """Those that are known. For a router there are none, as its own name may stand for its own result."""
+        others = [] if method.is_router else [each for each in self.methods.values() if each.is_router]
+        return {label for router in others for label in router.labels or ()}
+
     def _method(self, name: str, function: Any) -> Method:
         marks = marks_of(function)
         condition, is_start, feedback = marks.get("condition"), "start" in marks, marks.get("feedback")

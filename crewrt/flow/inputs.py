@@ -1,11 +1,11 @@
 """Check the keywords and inputs from which a flow's first state is made."""
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
 
 from crewrt.definition import explain_stray, list_problems, warn_user
 from crewrt.errors import ConfigurationError
@@ -22,23 +22,29 @@ def validated(flow: "Flow[Any]", values: dict[str, Any], given: set[str]) -> Any
         return values
     fields = model.model_fields
     checked = {key: v for key, v in values.items() if key in given or key not in fields or fields[key].is_required()}
-    state = None
-    if model.__pydantic_decorators__.model_validators:  # they must see the saved values too, where that changes none
-        with suppress(ValidationError):
-            plain = {key: value for key, value in values.items() if key in fields and _is_plain(model, key)}
-            state = model.model_validate(plain | checked, by_name=True)
+    aliased = {name for name, field in fields.items() if not given.isdisjoint(_aliases_of(field))}
+    # What is still a default gives way to what a validator makes of it.
+    kept = {
+        key: values[key]
+        for key in values.keys() - checked.keys() - aliased
+        if not _is_default(values[key], fields[key])
+    }
     try:
-        state = model.model_validate(checked, by_name=True) if state is None else state
+        state = model.model_validate(checked, by_name=True)
     except ValidationError as error:
-        raise ConfigurationError(f"The state of {flow.run_name} is not valid. {list_problems(error)}") from None
-    rest = values.keys() - checked.keys() - state.model_fields_set  # an alias or a validator may have set one
-    return state.model_copy(update={key: values[key] for key in rest if not equal(values[key], fields[key].default)})
+        try:  # a rule across fields may need the saved ones
+            state = model.model_validate(kept | checked, by_name=True)
+        except Exception:
+            raise ConfigurationError(f"The state of {flow.run_name} is not valid. {list_problems(error)}") from None
+    return state.model_copy(update=kept)
 
 
-def _is_plain(model: type[BaseModel], name: str) -> bool:
-    """No validator of its own could convert it a second time."""
-    targets = {field for each in model.__pydantic_decorators__.field_validators.values() for field in each.info.fields}
-    return not (targets & {name, "*"} or any(hasattr(each, "func") for each in model.model_fields[name].metadata))
+def _is_default(value: Any, field: FieldInfo) -> bool:
+    return equal(value, field.default) or (field.default_factory is type(value) and value in ([], {}, set()))
+
+
+def _aliases_of(field: FieldInfo) -> list[str]:
+    return [alias for alias in (field.alias, field.validation_alias) if isinstance(alias, str)]
 
 
 def check_keywords(flow: "Flow[Any]", values: Mapping[str, Any], settings: Collection[str]) -> None:
@@ -65,8 +71,7 @@ def _field_names(flow: "Flow[Any]") -> set[str] | None:
     model = flow._state_model
     if model is None or model.model_config.get("extra") == "allow":
         return None
-    aliases = (alias for field in model.model_fields.values() for alias in (field.alias, field.validation_alias))
-    return {*model.model_fields, *(alias for alias in aliases if isinstance(alias, str))}
+    return {*model.model_fields, *(alias for field in model.model_fields.values() for alias in _aliases_of(field))}
 
 
 def problems_with(flow: "Flow[Any]", inputs: Mapping[str, Any]) -> str:

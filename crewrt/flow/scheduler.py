@@ -58,7 +58,8 @@ class Scheduler:
             return [second]
         # A method that listens to its own name means the label of that name, not itself.
         by_name = [each for each in listeners.get(method.name, ()) if each is not method]
-        if len(by_name) < len(listeners.get(method.name, ())) and not method.is_router:  # and so do the others
+        if len(by_name) < len(listeners.get(method.name, ())) and method.name in self._graph.labels_of_others(method):
+            # Then so do the others, or they would fire twice.
             by_name = [each for each in by_name if method.name in each.method_triggers]
         fired = self._announce(method.name, by_name, output, firing.lap)
         if label is not None:

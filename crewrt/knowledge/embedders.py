@@ -8,8 +8,6 @@ from typing import Any
 
 from crewrt.errors import ConfigurationError
 from crewrt.extras import require_extra
-from crewrt.runtime.keys import outline_of
-from crewrt.runtime.values import fingerprint_of
 from crewrt.threads import call_user
 
 _LOCAL = ("local", "onnx", "minilm")
@@ -20,7 +18,7 @@ class Embedder:
 
     def __init__(self, function: Callable[[list[str]], Any], name: str | None = None) -> None:
         self.function, self.name = function, name or _name_of(function)
-        self.identity = fingerprint_of(self.name, outline_of(_settings_of(function), depth=4))
+        self.identity = self.name, *_settings_of(function)
         """Two of one name may yet send text to different places."""
 
     async def embed(self, texts: list[str]) -> Any:
@@ -68,12 +66,13 @@ def _from_provider(provider: str, config: dict[str, Any]) -> Embedder:
     return Embedder(embed, embed.name)
 
 
-def _settings_of(function: Any) -> list[Any]:
+def _settings_of(function: Any) -> list[str | int]:
+    """The texts that it holds, and which objects. Numbers are left out, as they are often counters."""
     owner = getattr(function, "__self__", function)
-    cells = getattr(function, "__closure__", None) or ()
+    held = [owner.settings] if hasattr(owner, "settings") else list(getattr(owner, "__dict__", {}).values())
     with suppress(ValueError):  # a cell that is not filled yet
-        return [getattr(owner, "settings", None) or owner, *(cell.cell_contents for cell in cells)]
-    return []
+        held += [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    return [each if isinstance(each, str) else id(each) for each in held if not isinstance(each, int | float)]
 
 
 def _name_of(function: Any) -> str:

@@ -50,29 +50,33 @@ def twin(value: Any) -> Any:
 
 def _clone(value: Any, room: list[int], shallow: Callable[[Any], Any]) -> Any:
     kind = type(value)
-    if kind in ATOMS:
+    if kind is list or kind is dict:
+        parts = value
+    elif kind in ATOMS or (parts := value if isinstance(value, _SEQUENCES) else parts_of(value)) is None:
         return value
-    parts = None if (is_sequence := isinstance(value, _SEQUENCES)) else parts_of(value)
-    if not is_sequence and parts is None:
-        return value
-    room[0] -= CONTAINER + len(value if parts is None else parts)
+    room[0] -= CONTAINER + len(parts)
     if room[0] < 0:
         raise ConfigurationError(TOO_LARGE)
-    if parts is None:
-        make = kind if kind in (list, tuple) else getattr(kind, "_make", None)  # that of a named tuple
-        if make and not ATOMS.issuperset(map(type, value)):
-            return make([_clone(item, room, shallow) for item in value])
-        if kind is not list and isinstance(value, list):  # such as a batch's output
-            duplicate = copy(value)
-            list.__init__(duplicate, [_clone(item, room, shallow) for item in value])
-            return duplicate
-        return value.copy() if kind is list else value if isinstance(value, tuple) else copy(value)
-    if kind is not dict:
+    if kind is list or kind is dict:
+        duplicate = value.copy()
+        if len(value) < 8 or not ATOMS.issuperset(map(type, value if kind is list else value.values())):
+            for key, item in enumerate(duplicate) if kind is list else duplicate.items():
+                if type(item) not in ATOMS:
+                    duplicate[key] = _clone(item, room, shallow)
+        return duplicate
+    if isinstance(value, tuple):
+        make = tuple if kind is tuple else getattr(kind, "_make", None)  # that of a named tuple
+        if make is None or ATOMS.issuperset(map(type, value)):
+            return value
+        return make([_clone(item, room, shallow) for item in value])
+    duplicate = shallow(value)
+    if isinstance(value, list):  # such as a batch's output
+        list.__init__(duplicate, [_clone(item, room, shallow) for item in value])
+    elif not isinstance(value, _SEQUENCES):
         note_class(kind)
-    duplicate = value.copy() if kind is dict else shallow(value)
-    if not ATOMS.issuperset(map(type, parts.values())):
         for key, item in parts.items():
-            put_part(duplicate, key, _clone(item, room, shallow))
+            if type(item) not in ATOMS:
+                put_part(duplicate, key, _clone(item, room, shallow))
     return duplicate
 
 

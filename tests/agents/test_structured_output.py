@@ -117,6 +117,7 @@ async def test_an_example_or_a_draft_does_not_stand_in_for_a_bad_answer(model, r
         ('{"risks": ["fire"]} See [1] and {"source": 2}.', ["fire"]),
         ("```json\n{ }\n```", []),
         ('{"risks": ["fire"]} Source: {"risks": 2, "url": "u"}', ["fire"]),
+        ('{"risks": ["fire"]} It has the form {"risks": [str]}.', ["fire"]),
         ("None found [1]. {}", []),
         ("{}", []),
     ],

@@ -610,6 +610,7 @@ async def test_a_first_state_is_what_its_model_would_build(checkpoint):
 
     assert await Plan(budget=9).kickoff({"id": "a", "text": "x y", "orderIds": [1]}) == (9, 0, ["x", "y"], [1])
     assert await Plan().kickoff({"id": "a", "spent": 5}) == (9, 5, ["x", "y"], [1])
+    assert await Plan().kickoff({"id": "a"}) == (9, 5, ["x", "y"], [1])
 
 
 async def test_a_listener_is_neither_dropped_nor_doubled():
