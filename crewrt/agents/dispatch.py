@@ -19,7 +19,6 @@ from crewrt.definition import list_problems
 from crewrt.errors import FatalError, HookAborted, HumanFeedbackPending
 from crewrt.llm.messages import Message, ToolCall
 from crewrt.llm.window import clip
-from crewrt.runtime.codec import pack, unpack
 from crewrt.runtime.effects import Effect
 from crewrt.runtime.review import held_by, reviewed
 from crewrt.runtime.step import describe
@@ -225,12 +224,16 @@ class ToolUse(Effect[ToolOutcome]):
         if "agent" in effects:
             effects = effects | {"agent": getattr(effects["agent"], "run_name", effects["agent"])}
         if "context" in effects:
+            from crewrt.runtime.codec import pack
+
             effects = effects | {"context": pack(effects["context"], f"The context from {self.label}")}
         return replace(result, effects=effects)
 
     def decode(self, value: Any) -> ToolOutcome:
         outcome = ToolOutcome(**value)
         if outcome.effects and "context" in outcome.effects:
+            from crewrt.runtime.codec import unpack
+
             outcome.effects = outcome.effects | {"context": unpack(outcome.effects["context"])}
         return outcome
 

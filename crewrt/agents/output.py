@@ -15,10 +15,8 @@ from pydantic import (
 )
 from pydantic_core import from_json, to_json
 
-from crewrt.agents.edits import rebuilt, revised
 from crewrt.errors import ConfigurationError
 from crewrt.pricing import cost_of
-from crewrt.runtime.codec import remember_class
 from crewrt.runtime.values import AS_INPUT, FOR_OTHERS
 from crewrt.usage import UsageMetrics
 
@@ -122,10 +120,14 @@ class Output(BaseModel):
 
     def answer(self) -> dict[str, Any]:
         """A copy of the answer as JSON data, to tell whether user code has edited it and to record the edit."""
+        from crewrt.runtime.codec import remember_class
+
         answer = {"raw": self.raw, "structure": from_json(to_json(self.pydantic or self.json_dict))}
         return answer if self.pydantic is None else answer | {"class": remember_class(type(self.pydantic))}
 
     def take_answer(self, answer: Mapping[str, Any]) -> None:
+        from crewrt.agents.edits import rebuilt, revised
+
         if answer == (own := self.answer()):
             return
         self.raw, structure = answer["raw"], answer["structure"]
