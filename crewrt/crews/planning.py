@@ -1,16 +1,20 @@
 """Have a planner write a plan for each task before the crew starts."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
 from crewrt.agents.placeholders import fill
 from crewrt.agents.structured import parse_answer
 from crewrt.errors import OutputValidationError
-from crewrt.llm.call import ask_aside
-from crewrt.llm.messages import Message
+from crewrt.hooks import before_llm_call
+from crewrt.llm.call import ModelCall
+from crewrt.llm.messages import Conversation, Message
 from crewrt.llm.model import as_llm
 from crewrt.llm.schemas import schema_of
+from crewrt.runtime.review import held_by
 
 if TYPE_CHECKING:
     from crewrt.crews.kickoff import CrewRun
@@ -30,6 +34,30 @@ class Plans(BaseModel):
     list_of_plans_per_task: list[TaskPlan]
 
 
+class PlanCall(ModelCall):
+    """It sends what the agents are about to be sent, so it passes their before-hooks too, each once."""
+
+    aside = True
+    output = schema_of(Plans)
+    work: "CrewRun"
+    _lender: Mapping[str, Any] = MappingProxyType({})
+
+    async def prepare(self) -> None:
+        await super().prepare()
+        crew, passed = self.work.crew, list(before_llm_call.hooks_for(None, None))
+        for task in () if held_by(self) else crew.tasks:
+            for agent in dict.fromkeys((crew.performer(task), task.agent or crew.performer(task))):
+                hooks = before_llm_call.hooks_for(agent, agent.role_for(self.work.inputs))
+                if due := [hook for hook in hooks if hook not in passed]:
+                    passed += due
+                    self._lender = {"agent": agent, "task": task}
+                    self.messages = (await self._consult(before_llm_call, due, None)).messages
+        self._lender = {}
+
+    def hook_fields(self) -> dict[str, Any]:
+        return {**super().hook_fields(), **self._lender}
+
+
 async def plan_tasks(work: "CrewRun") -> dict[int, str]:
     """Plans by task index."""
     crew, inputs = work.crew, work.inputs
@@ -47,7 +75,9 @@ async def plan_tasks(work: "CrewRun") -> dict[int, str]:
     ]
     chosen = work.cast.options.get("llm", crew.planning_llm)
     llm = crew.performer(crew.tasks[0]).model if chosen is None else as_llm(chosen)
-    text = await ask_aside(work, "plan", llm, messages, schema_of(Plans))
+    call = PlanCall(llm, Conversation(messages))
+    call.work = work
+    text = (await call.perform(work, "plan")).text
     try:
         plans = parse_answer(text, Plans).list_of_plans_per_task
     except OutputValidationError:  # a plan in prose is still a plan, so each task gets all of it

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from crewrt import ConditionalTask, Crew, HumanFeedbackPending, LLMError, PlanningConfig, Process, Task, tool
+from crewrt import Agent, ConditionalTask, Crew, HumanFeedbackPending, LLMError, PlanningConfig, Process, Task, tool
 from crewrt.errors import BatchError, ConfigurationError
 from crewrt.testing import ScriptedLLM, ToolCall
 from tests.builders import agent, chunks_of, crew, tool_results
@@ -173,6 +173,27 @@ async def test_a_crews_plan_reaches_each_task_but_not_the_stream(written, plans)
     assert "Study bees" in planner.requests[0].messages[1]["content"]
     assert all(plan in request.messages[1]["content"] for plan, request in zip(plans, llm.requests, strict=True))
     assert ([chunk.content for chunk in chunks], output.token_usage.successful_requests) == (["a", "b"], 3)
+
+
+async def test_the_planner_gets_no_text_that_an_agents_hook_redacts():
+    heard = []
+
+    def redact(context):
+        heard.append((context.agent.role, context.task.description))
+        for message in context.messages:
+            message["content"] = message["content"].replace("4111", "****")
+
+    planner, llm = ScriptedLLM(["A plan"]), ScriptedLLM(["a", "b", "c"])
+    agents = [Agent(role="Clerk", goal="File", llm=llm)]
+    agents += [Agent(role=role, goal="Pay", llm=llm, before_model=[redact]) for role in ("Payer", "Checker")]
+    texts = ("Open a file", "Charge {card}", "Check {card}")
+    tasks = [Task(description=text, agent=each) for text, each in zip(texts, agents, strict=True)]
+
+    await Crew(tasks=tasks, planning=True, planning_llm=planner).kickoff({"card": "4111"})
+
+    assert "Charge ****" in planner.requests[0].messages[1]["content"]
+    assert "4111" not in str(planner.requests[0].messages)
+    assert heard == [("Payer", texts[1]), ("Payer", texts[1]), ("Checker", texts[2])]
 
 
 @pytest.mark.parametrize(
