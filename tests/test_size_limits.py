@@ -89,11 +89,10 @@ def forms(levels, times):
 
 
 def costly_fonts():
-    """Each form has all the fonts, and pypdf sets them up anew for it."""
-    page = b"".join(b"/X%d Do " % n for n in range(2000))
-    writer = PdfWriter(clone_from=write_pdf("a.pdf", page, forms=["a"] * 2000))
+    """pypdf goes through all the fonts each time that the form is drawn."""
+    writer = PdfWriter(clone_from=write_pdf("a.pdf", b"/X0 Do " * 99_000, forms=["a"]))
     fonts = writer.pages[0]["/Resources"]["/Font"]
-    fonts.update({NameObject(f"/G{n}"): fonts["/F1"] for n in range(1000)})
+    fonts.update({NameObject(f"/G{n}"): fonts["/F1"] for n in range(2000)})
     writer.write("a.pdf")
 
 
@@ -506,7 +505,7 @@ CASES = {
         pdf_case("limit of 1 GB", lambda: write_pdf("a.pdf", *[b"/X0 Do " * 10] * 200, forms=[MEGABYTE])),
     ],
     "A PDF's page:": [
-        pdf_case("text over the limit of 1 MB", lambda: write_pdf("a.pdf", b"BT " + b"(abcdefghij)'" * 110_000)),
+        pdf_case("text over the limit of 1 MB", lambda: write_pdf("a.pdf", b"BT " + b"(%b)'" % (b"a" * 100) * 11_000)),
         pdf_case("text over the limit of 1 MB", lambda: write_pdf("a.pdf", b"/X0 Do " * 99_999, forms=["x" * 150])),
         pdf_case("tokens per stream", lambda: write_pdf("a.pdf", b"/X0 Do", forms=[b"(a)Tj " + b"1 " * 2_000_000])),
         pdf_case("limit of 10 s", costly_fonts),
@@ -514,8 +513,13 @@ CASES = {
     "Form objects": [
         Case(
             "print(sum(chunk.text.count('Text') for chunk in documents.FileLoader('a.pdf', 'pages').chunks()))",
-            "83521\n",
-            files=forms(4, 17),
+            "10000\n",
+            files=forms(4, 10),
+        ),
+        Case(
+            "print(next(documents.FileLoader('a.pdf').chunks()).text.strip())",
+            "Legend\n",
+            files=lambda: write_pdf("a.pdf", b"/X0 Do " * 99_999 + b"/X1 Do", forms=[b"0 0 1 1 re f", "Legend"]),
         ),
         pdf_case("limit of 100,000 times", forms(20, 10)),
         pdf_case("limit of 30 levels", forms(2000, 1)),

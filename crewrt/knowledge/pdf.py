@@ -1,10 +1,7 @@
 """The text of a PDF. One that is too large, or would lose pages, is refused before any of it is given out."""
 
-import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,10 +13,10 @@ from crewrt.knowledge.terms import storable
 
 try:
     import pypdf
-    from pypdf.errors import DependencyError, LimitReachedError
+    from pypdf.errors import DependencyError
     from pypdf.generic import NameObject
 
-    from crewrt.knowledge.pdf_survey import MOST_FORMS, Survey, entry, refusal, unpacked
+    from crewrt.knowledge.pdf_survey import MAY_WRITE, MOST_FORMS, Survey, entry, refusal, unpacked, within_pypdf
 except ImportError as error:
     raise ConfigurationError(needs_extra("Reading a PDF", "pdf", error)) from None
 
@@ -30,7 +27,6 @@ PAGE_SECONDS = 10
 """Of processor time. It catches what sizes don't foretell, such as fonts that are costly to set up."""
 
 _HIDDEN, _PASSWORD = 1 << 1, 1 << 13
-_MAY_WRITE = re.compile(rb"T[jJ]|Do|['\"]")
 
 
 def pdf_pages(path: Path, password: str | None, *, skip_pictures: bool, keep_open: bool = True) -> Iterator[str]:
@@ -73,9 +69,8 @@ def _texts(path: Path, pages: Any, skip_pictures: bool) -> Iterator[str]:
 
 
 def _text_of(path: Path, number: int, page: Any) -> str:
-    # Newer versions drop the text of all forms past a count of their own, which a scatter plot can reach.
-    has_cap = hasattr(pypdf, "apply_configuration")
-    with pypdf.apply_configuration(xform_maximum_invocations_per_extraction=MOST_FORMS) if has_cap else nullcontext():
+    # pypdf drops the text of all forms past a count of its own, which a scatter plot can reach.
+    with pypdf.apply_configuration(xform_maximum_invocations_per_extraction=MOST_FORMS), within_pypdf(path, number):
         try:
             return storable(_MeteredPage(page).text())  # broken fonts give lone surrogates
         except _PastLimit as problem:
@@ -108,41 +103,26 @@ class _PastLimit(BaseException):
     """After an `Exception` inside a form, pypdf would go on without that form's text."""
 
 
-class _MeteredPage(pypdf.PageObject):
-    """Reads each form once, however often it is drawn, and stops at a limit."""
-
+class _MeteredPage:
     def __init__(self, page: Any) -> None:
-        super().__init__(page.pdf)
-        self.update(page)
-        self._form_texts: dict[int, str] = {}
+        self._page = page
         self._written, self._deadline = 0, time.thread_time() + PAGE_SECONDS
 
     def text(self) -> str:
-        drawn = self._read(entry(self, "/Contents"), partial(self.extract_text, visitor_operand_before=self._visit))
+        # Given a visitor, pypdf would parse even a drawing with no text.
+        may_write = any(map(MAY_WRITE.search, unpacked(entry(self._page, "/Contents"))))
+        drawn = self._page.extract_text(visitor_operand_before=self._visit) if may_write else ""
         return "\n".join(filter(None, [drawn, *self._typed()]))
 
     def _typed(self) -> Iterator[str]:
         """Filled fields and text boxes show on the page, but are no part of its drawing."""
-        annotations, seen = entry(self, "/Annots"), set()
+        annotations, seen = entry(self._page, "/Annots"), set()
         for each in annotations if isinstance(annotations, list) else ():
             owner, text = _typed_into(each.get_object())
             self._spend(len(text))
             if text and id(owner) not in seen:  # the buttons of a group share a field
                 seen.add(id(owner))
                 yield text
-
-    def extract_xform_text(self, xform: Any, *args: Any, **kwargs: Any) -> str:
-        if id(xform) in self._form_texts:
-            self._spend(len(self._form_texts[id(xform)]))
-        else:
-            self._form_texts[id(xform)] = self._read(xform, partial(super().extract_xform_text, xform, *args, **kwargs))
-        return self._form_texts[id(xform)]
-
-    def _read(self, contents: Any, extract: Callable[[], str]) -> str:
-        try:  # given a visitor, pypdf would parse even a drawing with no text
-            return extract() if any(map(_MAY_WRITE.search, unpacked(contents))) else ""
-        except LimitReachedError as error:
-            raise _PastLimit(f"is over a limit of pypdf: {str(error).rstrip('.')}") from None
 
     def _visit(self, operator: bytes, operands: Any, *matrices: Any) -> None:
         if operator in (b"Tj", b"TJ", b"'", b'"'):

@@ -3,12 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pypdf.errors import LimitReachedError
 from pypdf.filters import decode_stream_data
-from pypdf.generic import NameObject, StreamObject
+from pypdf.generic import ContentStream, NameObject, StreamObject
 
 from crewrt.knowledge.reading import DocumentError
 
@@ -19,7 +21,10 @@ MOST_FORMS = 100_000
 DEEPEST_FORM = 30
 LARGEST_DECORATION = 5000
 """Lines that take more bytes than this are a drawing or outlined letters, and no longer the border of a blank page."""
+LARGEST_UNTRIED_FORM = 2_000_000
+"""One of more bytes may pass pypdf's limit on tokens, at which it would go on without that form's text."""
 
+MAY_WRITE = re.compile(rb"T[jJ]|Do|['\"]")
 _DRAWN = re.compile(rb"(/[^\s/]++)\s++Do\b")
 _INLINE_IMAGE = re.compile(rb"BI\s*+/")
 
@@ -41,6 +46,7 @@ class Survey:
     def __init__(self, path: Path) -> None:
         self._path, self._number = path, 0
         self._forms: dict[int, _Drawing] = {}
+        self._silent_forms: list[Any] = []
 
     def pages_with_pictures(self, pages: Any) -> list[int]:
         found, total = [], 0
@@ -50,6 +56,8 @@ class Survey:
                 raise DocumentError(f"{self._path} unpacks to over the limit of {LARGEST_DOCUMENT >> 30} GB. Split it.")
             if drawing.has_image or (not drawing.has_letters and drawing.size > LARGEST_DECORATION):
                 found.append(self._number)
+        for form in self._silent_forms:  # pypdf would parse a plot's marker each time that it is drawn
+            form[NameObject("/Subtype")] = NameObject("/Image")
         return found
 
     def _measure(self, contents: Any, objects: Any, level: int) -> _Drawing:
@@ -76,6 +84,12 @@ class Survey:
         if id(form) not in self._forms:  # the reader keeps each object, so ids are not used twice
             self._check(depth=level)
             self._forms[id(form)] = self._measure(form, _objects_of(form) or outer_objects, level)
+            [data] = unpacked(form)
+            if not MAY_WRITE.search(data):
+                self._silent_forms.append(form)
+            elif len(data) > LARGEST_UNTRIED_FORM:
+                with within_pypdf(self._path, self._number):
+                    _ = ContentStream(form, None, "bytes").operations
         return self._forms[id(form)]
 
     def _check(self, size: int = 0, forms: int = 0, depth: int = 0) -> None:
@@ -105,6 +119,14 @@ def _objects_of(holder: Any) -> Any:
 def entry(holder: Any, name: str) -> Any:
     """Indexing follows a reference, which `get` does not."""
     return holder[name] if isinstance(holder, dict) and name in holder else None
+
+
+@contextmanager
+def within_pypdf(path: Path, number: int) -> Iterator[None]:
+    try:
+        yield
+    except LimitReachedError as error:
+        raise refusal(path, number, f"is over a limit of pypdf: {str(error).rstrip('.')}") from None
 
 
 def refusal(path: Path, number: int, problem: str) -> DocumentError:
