@@ -282,7 +282,9 @@ class Flow(Runnable[Any], Generic[S]):
 
     def starter(self, first: Any, given: Mapping[str, Any], *, batch: Batching | None = None) -> Starter:
         if self.persistence:
-            first, given = _without_empty_id(first), {**given, "inputs": _without_empty_id(given.get("inputs"))}
+            fresh = None if self._run_id is None else str(uuid4())
+            first = _without_empty_id(first, fresh)
+            given = {**given, "inputs": _without_empty_id(given.get("inputs"), fresh)}
         return super().starter(first, given, batch=batch)
 
     def plan_run(self, options: Mapping[str, Any]) -> FlowRun:
@@ -294,10 +296,10 @@ class Flow(Runnable[Any], Generic[S]):
         return FlowRun(self, options)
 
     def _new_run_id(self, options: Mapping[str, Any], origin: str | None) -> str:
-        """The run is named after the state's id, so that `from_state(flow.state.id)` finds it."""
+        """After the state's id, so that `from_state(flow.state.id)` finds it. A persisted id names no one run."""
         inputs = options.get("inputs", {})
         given = self._persisted_id(inputs) or inputs.get("id")
-        if given is None and self._owns_id and self._run_id is None:
+        if given is None and self._owns_id and self._run_id is None and not self.persistence:
             return self.flow_id
         return new_run_for(self.flow_id if given is None else given, origin)
 
@@ -328,6 +330,7 @@ class Flow(Runnable[Any], Generic[S]):
     def _begin_with(self, values: dict[str, Any]) -> None:
         model = self._state_model
         self._shared = self._share(model.model_construct(**values) if model else values)
+        self._unused_state = self._shared.version.value
         self._history = History()
 
     def _as_id(self, text: str) -> Any:
@@ -385,10 +388,10 @@ def get_flow_structure(flow: "Flow[Any] | type[Flow[Any]]") -> dict[str, Any]:
     return flow._graph.structure()
 
 
-def _without_empty_id(values: Any) -> Any:
+def _without_empty_id(values: Any, fresh: str | None = None) -> Any:
     """Or all who have no id yet would share the state of the id "None"."""
     if isinstance(values, Mapping) and values.get("id", 0) in (None, ""):
-        return {name: value for name, value in values.items() if name != "id"}
+        return {name: value for name, value in values.items() if name != "id"} | ({"id": fresh} if fresh else {})
     return values
 
 

@@ -55,6 +55,15 @@ class Graph:
         for method in self.methods.values():
             for trigger in dict.fromkeys(triggers_in(method.condition)):
                 self.listeners[trigger].append(method)
+        for method in self.methods.values():
+            # It hears the label of its name among other triggers, so it runs after each, and the rest follow it.
+            if (
+                isinstance(method.condition, Join)
+                and not method.is_router
+                and method in self.listeners.get(method.name, ())
+            ):
+                for other in self.listeners[method.name]:
+                    other.method_triggers |= set() if other is method else {method.name}
         self.has_joins = any(isinstance(method.condition, Join) for method in self.methods.values())
         if self.starts:  # a class with none is a base, whose subclasses may supply the triggers
             self._check()

@@ -65,7 +65,7 @@ async def take_turn(flow: "Flow[Any]", run: "Run") -> str | None:
     async with lock_for((id(store), key)):  # those of this process go in order, and only the first of them polls
         while True:
             version, turns = await store.read_document(key)
-            if not turns:  # a first run whose id was made for it is named just that, and has noted no turn
+            if not turns:  # a first run that was given a run_id has that for its id, and has noted no turn
                 await _until_ended(store, flow_id, flow.run_name)
             others = await _with_state(store, turns, flow.run_name, besides=run.run_id) if turns else []
             if await store.write_document(DocumentWrite(key, version, [run.run_id, *others][:TURNS_KEPT])):

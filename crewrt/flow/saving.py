@@ -36,17 +36,24 @@ class Beginning(Step[Any]):
 
     async def execute(self) -> Any:
         flow, inputs = self._flow, self._kickoff.inputs
-        values = dict(parts_of(flow._shared.outside_view()) or {})
+        values = dict(parts_of(self._own_state()) or {})
         origin = await self._take_turn()
         if source := self._kickoff.request.get("restore_from_state_id"):
             origin = await latest_run(flow, source, besides=self.run.run_id)
         if origin is not None:
             values |= parts_of((await load(flow, origin))[0]) or {}
-        values |= clone(inputs)
         if "id" not in inputs and flow._owns_id and (self._kickoff.previous_run is None or source):
             is_named = "/" not in self._kickoff.path and not self.run.run_id.startswith(flow.flow_id)
             values["id"] = flow._as_id(self.run.run_id if is_named else flow.flow_id)
-        return validated(flow, values, {*inputs, *flow._keywords})
+        return validated(flow, values, clone(inputs))
+
+    def _own_state(self) -> Any:
+        """A persisted instance that is used again for another id must not hand it the last one's state."""
+        flow, kickoff = self._flow, self._kickoff
+        named = flow._persisted_id(kickoff.inputs)
+        if kickoff.previous_run is None or named in (None, flow._persisted_id({"id": flow.flow_id})):
+            return flow._shared.outside_view()
+        return clone(flow._unused_state)
 
     async def _take_turn(self) -> str | None:
         """The run whose state a persisted flow goes on from."""

@@ -72,6 +72,8 @@ def _clone(value: Any, room: list[int], shallow: Callable[[Any], Any]) -> Any:
     duplicate = shallow(value)
     if isinstance(value, list):  # such as a batch's output
         list.__init__(duplicate, [_clone(item, room, shallow) for item in value])
+    elif isinstance(value, deque):
+        deque.__init__(duplicate, [_clone(item, room, shallow) for item in value], value.maxlen)
     elif not isinstance(value, _SEQUENCES):
         note_class(kind)
         for key, item in parts.items():

@@ -1,7 +1,7 @@
 import asyncio
 import json
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
@@ -12,7 +12,7 @@ from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import pytest
-from pydantic import BaseModel, Field, SecretStr, model_validator
+from pydantic import AfterValidator, BaseModel, Field, SecretStr, model_validator
 
 from crewrt import CheckpointConfig, CrewOutput, RuntimeState, step
 from crewrt.errors import CheckpointError, ConfigurationError, ResumeMismatchError, RunConflictError, StateConflictError
@@ -24,6 +24,7 @@ from crewrt.flow import (
     JsonFlowPersistence,
     SQLiteFlowPersistence,
     listen,
+    or_,
     persist,
     router,
     start,
@@ -649,3 +650,96 @@ async def test_the_output_of_a_batch_or_a_map_is_saved(checkpoint):
     assert ([each.raw for each in saved["batch"]], saved["map"]) == (["Hi", "Hi"], ["Hi"])
     assert saved["batch"].token_usage == flow.state["batch"].token_usage
     assert (saved["map"].locations, saved["map"].token_usage.successful_requests) == (flow.state["map"].locations, 1)
+
+
+@pytest.mark.parametrize("other", [None, "bob"])
+async def test_an_instance_used_again_keeps_ids_apart(checkpoint, other):
+    @persist(checkpoint)
+    class Chat(Flow):
+        @start()
+        def go(self):
+            self.state["log"].append(self.state["said"])
+            return self.state["log"]
+
+    flow = Chat(log=[])
+    assert await flow.kickoff({"id": "ann", "said": "secret"}) == ["secret"]
+    assert await flow.kickoff({"id": other, "said": "hello"}) == ["hello"]
+    assert await flow.kickoff({"id": "ann", "said": "back"}) == ["secret", "back"]
+
+
+async def test_the_id_of_a_first_run_never_stands_for_a_later_one(checkpoint):
+    @persist(checkpoint)
+    class Refund(Flow):
+        @start()
+        async def pay(self):
+            return self.state["cents"], await self.ask("Pay?")
+
+    flow = Refund()
+    first = await flow.kickoff({"cents": 5})
+    assert await (await Refund.from_pending(first.run_id)).resume("Yes") == (5, "Yes")
+    await Refund().kickoff({"id": flow.flow_id, "cents": 5000})
+
+    with pytest.raises(RunConflictError, match="not waiting"):
+        await Refund.from_pending(first.run_id)
+
+
+async def test_validators_see_saved_values_and_change_only_what_follows_from_the_inputs(checkpoint):
+    class Order(BaseModel):
+        price: int = 10
+        count: int = 0
+        limit: int = Field(default=100, alias="mostCents")
+        total: int = 0
+        left: int = 0
+        code: Annotated[str, AfterValidator(lambda code: f"{code}{uuid4()}")] = ""
+
+        @model_validator(mode="after")
+        def derive(self):
+            self.total, self.left = self.price * self.count, self.limit
+            assert self.total <= self.limit, "too dear"
+            return self
+
+    @persist(checkpoint)
+    class Shop(Flow[Order]):
+        @start()
+        def go(self):
+            self.state.left -= 1
+            return self.state.total, self.state.left, self.state.code
+
+    *first, code = await Shop(mostCents=20).kickoff({"id": "a", "price": 3, "count": 1, "code": "x"})
+    assert first == [3, 19]
+    assert await Shop().kickoff({"id": "a", "count": 5}) == (15, 18, code)
+    with pytest.raises(ConfigurationError, match="too dear"):
+        await Shop().kickoff({"id": "a", "count": 7})
+
+
+async def test_runs_share_no_item_of_a_deque():
+    class Chat(Flow):
+        initial_state = {"turns": deque([[]], maxlen=5)}
+
+        @start()
+        def go(self):
+            self.state["turns"][-1].append(self.state["said"])
+            return self.state["turns"], self.state["turns"].maxlen
+
+    assert [await Chat().kickoff({"said": said}) for said in "ab"] == [(deque([["a"]]), 5), (deque([["b"]]), 5)]
+
+
+async def test_a_cycle_whose_label_is_its_methods_name_runs_each_lap_once():
+    class Blog(Flow):
+        @start()
+        def begin(self): ...
+
+        @listen(or_(begin, "write"))
+        def write(self):
+            self.state["drafts"] = self.state.get("drafts", 0) + 1
+
+        @router("write")
+        def judge(self):
+            return "done" if self.state["drafts"] == 2 else "write"
+
+        @listen("done")
+        def publish(self): ...
+
+    flow = Blog()
+    await flow.kickoff()
+    assert flow.method_execution_counts == {"begin": 1, "write": 2, "judge": 2, "publish": 1}
