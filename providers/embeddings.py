@@ -15,7 +15,6 @@ from crewrt.providers.failures import provider_error
 from crewrt.providers.remote import Remote
 from crewrt.providers.replies import json_or_text, read_body
 from crewrt.providers.transport import Endpoint, TransportError
-from crewrt.runtime.values import fingerprint_of
 from crewrt.threads import in_thread
 
 _DEFAULT_MODELS = {"openai": "text-embedding-3-small", "mistral": "mistral-embed", "ollama": "nomic-embed-text"}
@@ -47,7 +46,6 @@ class EmbeddingsEndpoint:
         self._vendor, self._organization = vendor, config.get("organization_id")
         self._body = {"model": model, **({"dimensions": config["dimensions"]} if "dimensions" in config else {})}
         self.name = "/".join(map(str, [vendor.name, *self._body.values()]))
-        self.settings = fingerprint_of(config)
 
     @cached_property
     def _remote(self) -> Remote:

@@ -59,7 +59,11 @@ def _restored(old: Any, unedited: Any, new: Any) -> Any:
                 key: _restored(old[key], unedited[key], item) if key in shared else item for key, item in new.items()
             }
         if isinstance(new, list) and len(old) == len(unedited):  # items may have moved, so they are found by value
-            counts = Counter(looks := list(map(repr, unedited)))
+            counts = Counter(looks := list(map(_look_of, unedited)))
             originals = {look: item for look, item in zip(looks, old, strict=True) if counts[look] == 1}
-            return [originals.get(repr(item), item) for item in new]
+            return [originals.get(_look_of(item), item) for item in new]
     return new
+
+
+def _look_of(item: Any) -> bytes:
+    return to_json(item, fallback=repr)

@@ -17,8 +17,9 @@ MOST_CANDIDATES = 200
 
 _OPENING = re.compile(r'\{\s*["}]|\[\s*[\[\]{"\d\-tfn]')
 _KEY = re.compile(r'"([^"\\]{1,200})"\s*:')
-_SKETCH = re.compile(r"[a-z<.]")
-"""Where JSON breaks off at this, as in `{"age": int}`, it describes a format and is no answer."""
+_AFTER_KEY = re.compile(r'"\s*:\s*$')
+_SKETCH = re.compile(r"<|\.\.\.|(?:str|string|text|int|integer|float|number|bool|boolean|list|array|dict|object)\b")
+"""Where JSON has this in place of a value or key, as in `{"age": int}`, it describes a format and is no answer."""
 _decoder = json.JSONDecoder()
 
 
@@ -61,7 +62,7 @@ def _values_in(whole: str) -> Iterator[str]:
     """Broken ones too, as far as they could be read."""
     text = whole.rpartition("</think>")[2] if whole.lstrip().startswith("<think>") else whole
     found: list[str] = []
-    position = 0
+    position, has_broken = 0, False
     for _ in range(MOST_CANDIDATES + 1):
         if not (opening := _OPENING.search(text, position)):
             yield from reversed(found)
@@ -72,12 +73,13 @@ def _values_in(whole: str) -> Iterator[str]:
             if error.msg.startswith("Unterminated") or not text[error.pos :].strip():
                 raise OutputValidationError("It holds no complete JSON value at its end", raw=whole) from None
             # Skip what was read: a part of a broken value must not pass as the whole answer.
-            position = max(error.pos, opening.start() + 1)
-            if _SKETCH.match(text, position):
+            position, has_broken = max(error.pos, opening.start() + 1), True
+            if "delimiter" not in error.msg and _SKETCH.match(text, position):
                 continue
         except (RecursionError, ValueError):
             break
-        found.append(text[opening.start() : position])
+        if not (has_broken and _AFTER_KEY.search(text, max(opening.start() - 40, 0), opening.start())):
+            found.append(text[opening.start() : position])
     # The end was not reached, so what was found may be only examples that came before the answer.
     raise OutputValidationError(
         f"It holds over {MOST_CANDIDATES} JSON values, or one that is too deep or too large to read", raw=whole

@@ -189,6 +189,8 @@ class Fold(Work[ReduceOutput]):
         state = ReduceState(deepcopy(self.job.initial))
         while not state.stopped and (step := await self._next_digest(*self._so_far(state), is_answer=True)):
             digest = await step.perform(self, f"chunk:{step.index}")
+            if digest == "" and self._so_far(state):  # merged with nothing, the result is what it was
+                digest = _as_text(state.acc)
             state.iterations, state.location, state.is_last = step.index + 1, step.label, self._is_over
             returned = await call_user(self.job.callback, state, digest)
             if returned is not None and returned is not state:

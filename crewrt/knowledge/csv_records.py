@@ -16,8 +16,8 @@ from crewrt.logs import standard_logger
 SAMPLE_LINES = 200
 LONGEST_LINE = 2_000_000
 _NUMBER = re.compile(r"\W{0,2}\d[\d\W]*")
-_DIGIT = re.compile(r"\d")
-_YEAR = re.compile(r"\d{4}")
+_LONE_NUMBER = re.compile(r"\b\d+\b")
+_STAMP = re.compile(r"\b(?:export|generat|creat|print|updat|download|report|as of\b)|^date$", re.IGNORECASE)
 _NO_NUMBER = re.compile(
     r"#?n[/.]?a\.?|nan|none|null|nil|unknown|missing|pending|tb[acd]|[-\u2013\u2014?.]+", re.IGNORECASE
 )
@@ -114,11 +114,11 @@ def _find_header(path: Path, lines: list[str], rows: list[list[str]]) -> int:
     cells = [cell for cell in rows[first - 1] if cell]
     is_figure = len(cells) == 2 and _NUMBER.fullmatch(cells[1])  # "Exported,2030-01-02", but also "plan,2030"
     has_rival = _names_numbers(rows[second - 1 :])
-    if header == first and is_figure and has_rival and not _YEAR.fullmatch(cells[1]):
+    if header == first and is_figure and has_rival and _STAMP.search(cells[0]):
         header = second
     if header != first or has_rival or ((notes or is_figure) and _are_names(rows[second - 1])):
         doubt = f"Row {first} of {path} may be its header, or a note above the header in row {max(header, second)}."
-        if header == first and has_rival and not notes and any(map(_DIGIT.search, cells)):
+        if header == first and has_rival and not notes and any(map(_LONE_NUMBER.search, cells)):
             raise DocumentError(f"{doubt} Say which with header_row=.")
         standard_logger.warning("%s Row %d is taken for the header. Set header_row= to be sure.", doubt, header)
     return header

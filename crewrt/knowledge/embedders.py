@@ -3,11 +3,15 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
+from inspect import isfunction
+from itertools import chain
 from typing import Any
 
 from crewrt.errors import ConfigurationError
 from crewrt.extras import require_extra
+from crewrt.runtime.values import fingerprint_of
 from crewrt.threads import call_user
 
 _LOCAL = ("local", "onnx", "minilm")
@@ -18,7 +22,7 @@ class Embedder:
 
     def __init__(self, function: Callable[[list[str]], Any], name: str | None = None) -> None:
         self.function, self.name = function, name or _name_of(function)
-        self.identity = self.name, *_settings_of(function)
+        self.identity: object = self.name, *_settings_of(function)
         """Two of one name may yet send text to different places."""
 
     async def embed(self, texts: list[str]) -> Any:
@@ -44,8 +48,10 @@ def _chosen(given: Any) -> Embedder:
         given = {"provider": provider, "config": {"model": model} if model else {}}
     if isinstance(given, Mapping) and isinstance(given.get("provider"), str) and given.keys() <= {"provider", "config"}:
         return _from_provider(given["provider"].lower(), dict(given.get("config") or {}))
+    if isinstance(given, type):
+        return _made_from(given, Embedder(given()))
     if callable(given):
-        return Embedder(given() if isinstance(given, type) else given)
+        return Embedder(given)
     raise ConfigurationError(
         "An embedder is 'local', a name such as 'openai/text-embedding-3-small', a function of a list of texts, "
         "or {'provider': ..., 'config': {...}}."
@@ -63,16 +69,29 @@ def _from_provider(provider: str, config: dict[str, Any]) -> Embedder:
         embed = import_module("crewrt.providers.embeddings_local").local_model(config)
     else:
         embed = import_module("crewrt.providers.embeddings").EmbeddingsEndpoint(provider, config)
-    return Embedder(embed, embed.name)
+    return _made_from((embed.name, fingerprint_of(config)), Embedder(embed, embed.name))
 
 
-def _settings_of(function: Any) -> list[str | int]:
-    """The texts that it holds, and which objects. Numbers are left out, as they are often counters."""
-    owner = getattr(function, "__self__", function)
-    held = [owner.settings] if hasattr(owner, "settings") else list(getattr(owner, "__dict__", {}).values())
+def _made_from(recipe: object, embedder: Embedder) -> Embedder:
+    embedder.identity = recipe
+    return embedder
+
+
+def _settings_of(function: Any) -> list[Any]:
+    """What it is bound to: plain values as they are, and which objects."""
+    if isinstance(function, partial):
+        held = [*function.args, *chain(*function.keywords.items())]
+        return [_name_of(function.func), *_settings_of(function.func), *map(_mark_of, held)]
+    if not isfunction(function):
+        return [id(getattr(function, "__self__", function))]
+    held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     with suppress(ValueError):  # a cell that is not filled yet
-        held += [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    return [each if isinstance(each, str) else id(each) for each in held if not isinstance(each, int | float)]
+        held += [cell.cell_contents for cell in function.__closure__ or ()]
+    return [id(function.__code__), *map(_mark_of, held)]
+
+
+def _mark_of(value: Any) -> Any:
+    return repr(value) if isinstance(value, str | int | float) else id(value)
 
 
 def _name_of(function: Any) -> str:

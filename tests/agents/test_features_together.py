@@ -6,10 +6,11 @@ import json
 import threading
 from datetime import date
 from decimal import Decimal
+from functools import partial
 
 import numpy as np
 import pytest
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, Field, SecretStr
 
 from crewrt import (
     Agent,
@@ -359,19 +360,42 @@ async def test_an_edit_beside_a_nested_secret_leaves_that_as_it_was():
     assert (await helper.kickoff("Go")).pydantic.login == Login(user="bob", key="k")
 
 
-async def test_a_shared_agents_knowledge_is_searched_with_each_crews_own_embedder():
+@pytest.mark.parametrize(
+    "embedder_of",
+    [
+        lambda embed, tenant: lambda texts: embed(texts, tenant),
+        lambda embed, tenant: lambda texts, tenant=tenant: embed(texts, tenant),
+        lambda embed, tenant: partial(embed, tenant=tenant),
+    ],
+)
+@pytest.mark.parametrize("tenants", [("acme", "globex"), (1, 2)])
+async def test_a_shared_agents_knowledge_is_searched_with_each_crews_own_embedder(embedder_of, tenants):
     heard = []
 
-    def embedder_of(tenant):
-        return lambda texts: [heard.append((tenant, text)) or [1.0, 0.0] for text in texts]
+    def embed(texts, tenant):
+        return [heard.append((tenant, text)) or [1.0, 0.0] for text in texts]
 
     helper = agent(lambda messages: "Done", knowledge_sources=[StringKnowledgeSource(content="Bees fly.")])
-    for tenant in ("acme", "globex"):
-        await crew(helper, f"Ask {tenant}", embedder=embedder_of(tenant)).kickoff()
-    assert [(tenant, text) for tenant, text in heard if "Ask" in text] == [
-        ("acme", "Ask acme"),
-        ("globex", "Ask globex"),
-    ]
+    for tenant in tenants * 2:
+        await crew(helper, f"Ask {tenant}", embedder=embedder_of(embed, tenant)).kickoff()
+    assert [pair for pair in heard if "Ask" in pair[1]] == [(tenant, f"Ask {tenant}") for tenant in tenants * 2]
+    assert [tenant for tenant, text in heard if "Bees" in text] == list(tenants)
+
+
+async def test_a_guardrails_edit_stands_in_a_field_that_repr_hides():
+    class Person(BaseModel):
+        card: str = Field(repr=False)
+        note: str = Field(default="", exclude=True)
+
+    class People(BaseModel):
+        people: list[Person]
+
+    def redact(output):
+        output.pydantic.people[0].card = "****"
+        return True, output
+
+    helper = agent(lambda messages: '{"people": [{"card": "4111", "note": "new"}]}', guardrail=redact)
+    assert (await helper.kickoff("Go", response_format=People)).pydantic.people[0].card == "****"
 
 
 async def test_a_chunk_of_nested_json_records_names_their_parent(tmp_path):

@@ -255,6 +255,13 @@ async def test_half_a_digest_fails_the_run_and_a_resume_asks_for_it_again(server
     assert list(map(echo, server.requests)) == ["w0", "w1", "w1", "w1", "w2"]
 
 
+@pytest.mark.parametrize("second", ["", "NOTHING"])
+async def test_a_fold_keeps_what_it_has_when_a_chunk_adds_nothing(second):
+    mapper = MapLLM(lines(2), llm=ScriptedLLM(["So far", "", second]))
+
+    assert (await mapper.reduce("Sum up.", "Merge.", callback=lambda state, digest: digest)).acc == "So far"
+
+
 @pytest.mark.parametrize(("second", "digest"), [("w0", "w0"), ("NOTHING", ""), ("Nothing.\n", ""), ("", "")])
 async def test_an_empty_reply_is_asked_about(second, digest):
     llm = ScriptedLLM([" \n", second])

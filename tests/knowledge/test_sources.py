@@ -192,7 +192,7 @@ def test_without_the_package_the_error_names_the_extra(read, monkeypatch):
         Index("postgresql://127.0.0.1/unused")
 
 
-@pytest.mark.parametrize("price", ["price", "price:"])
+@pytest.mark.parametrize("price", ["price", "price:", "price1"])
 @pytest.mark.parametrize("shape", ["{}", "\ufeff{}\n,\n", "Plans\n\n{}"])
 @pytest.mark.parametrize("delimiter", [",", ", ", ";", "\t"])
 def test_a_header_stays_one_above_a_row_of_words(read, price, shape, delimiter):
@@ -215,7 +215,10 @@ def test_a_header_in_doubt_is_never_chosen_in_silence(read, caplog):
     read(CSVKnowledgeSource, f"Exported,2030-01-02\n{table}", header_row=2)
     assert not caplog.messages
 
-    for content in (f"Report,Q1 2030\n{table}", "plan,price 2025\nBasic,free\nPro,20\nTeam,50\n"):
+    for content in (
+        f"Report,Q1 2030\n{table}",
+        *(f"plan,{name}\nBasic,free\nPro,20\nTeam,50\n" for name in ("price 2025", "2024-25")),
+    ):
         with pytest.raises(DocumentError, match=r"Row 1 .* a note above the header in row 2.*header_row="):
             read(CSVKnowledgeSource, content)
     read(CSVKnowledgeSource, f"Exported,2030-01-02\n{table}")
