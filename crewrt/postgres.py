@@ -23,7 +23,6 @@ PATIENCE = 60.0
 
 _MIGRATION_LOCK = 0x63726577
 _SETTINGS = {
-    "application_name": "crewrt",
     "default_transaction_isolation": "read committed",
     # The server notices a dead machine in half a minute, and frees the lock that shows it alive.
     "tcp_keepalives_idle": "15",
@@ -84,7 +83,13 @@ class Database:
         """A connection of the caller's own, for what belongs to a session: a lock, or listening."""
         import asyncpg
 
-        return await asyncpg.connect(self._url, **self._options())
+        connection = await asyncpg.connect(self._url, **self._options())
+        try:
+            await _configure(connection)
+        except BaseException:
+            connection.terminate()
+            raise
+        return connection
 
     async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
         import asyncpg
@@ -128,7 +133,12 @@ class Database:
                 try:
                     await (await self.connect()).close()  # a pool that keeps no connection would not notice
                     self._pool = await asyncpg.create_pool(
-                        self._url, min_size=0, max_size=POOL_SIZE, reset=_nothing_to_reset, **self._options()
+                        self._url,
+                        min_size=0,
+                        max_size=POOL_SIZE,
+                        init=_configure,
+                        reset=_nothing_to_reset,
+                        **self._options(),
                     )
                 except ValueError:  # its message may quote a part of the password
                     raise ConfigurationError(
@@ -138,7 +148,7 @@ class Database:
             return self._pool
 
     def _options(self) -> Mapping[str, Any]:
-        return {"timeout": 10, "command_timeout": self.patience, "server_settings": _SETTINGS}
+        return {"timeout": 10, "command_timeout": self.patience, "server_settings": {"application_name": "crewrt"}}
 
     def _scrubbed(self, error: Exception) -> str:
         return f"{str(error).replace(self._url, self.name).rstrip('.') or type(error).__name__}."
@@ -179,6 +189,11 @@ async def _noticing_loss(attempt: Callable[[], Awaitable[T]]) -> T:
         if traceback.extract_tb(error.__traceback__)[-1].name == "writelines":
             raise ConnectionResetError("the connection was closed") from None
         raise
+
+
+async def _configure(connection: Connection) -> None:
+    """A pooler would refuse these as start-up parameters."""
+    await connection.execute("".join(f"SET {name} = '{value}';" for name, value in _SETTINGS.items()))
 
 
 async def _nothing_to_reset(connection: Connection) -> None:

@@ -127,7 +127,7 @@ _REOPEN = _with_event(
     EVENTS,
 )
 _CANCEL = _with_event(
-    """SET last_id = last_id + 1, status = 'cancelled', ending = $4, attempt = attempt + 1
+    """SET last_id = last_id + 1, status = 'cancelled', ending = $4, attempt = attempt + 1, request = '{}'
     WHERE status IN ('running', 'paused')""",
     EVENTS,
     STOPS,
@@ -187,6 +187,11 @@ class Board:
         """The run's row, which from now on only this attempt can report to; or None."""
         return next(iter(await self._fetch(_TAKE, run_id, scheduled_at)), None)
 
+    async def join_line(self, row: Any, line: str) -> None:
+        """Give a taken run back, to wait behind the others of that line as the turns of a session do."""
+        query = "UPDATE crewrt.submissions SET session = $3, tries = 0 WHERE run_id = $1 AND attempt = $2"
+        await self._fetch(query, row["run_id"], row["attempt"], line)
+
     async def next_turn(self, run_id: str) -> Any:
         """The id and queue of the run whose turn it is in this one's session; or None."""
         return next(iter(await self._fetch(_NEXT_TURN, run_id)), None)
@@ -205,8 +210,8 @@ class Board:
         entries = _pack([Entry.of("run_resumed", run_id=run_id)])
         return bool((await self._fetch(_REOPEN, run_id, _token(), entries, given, last_id))[0][0])
 
-    async def cancel(self, run_id: str) -> None:
-        ending, usage = Ending("cancelled"), UsageMetrics()
+    async def cancel(self, run_id: str, usage: UsageMetrics) -> None:
+        ending = Ending("cancelled")
         entries = _pack([ending.entry(run_id, usage, detailed=False)])
         await self._fetch(_CANCEL, run_id, _token(), entries, pack_ending(ending, usage))
 

@@ -24,6 +24,8 @@ from crewrt.server.answers import as_json
 from crewrt.server.callers import Refusal
 from crewrt.server.catalog import Order, run_id_for
 from crewrt.state.config import CheckpointConfig
+from crewrt.state.history import RuntimeState
+from crewrt.usage import UsageMetrics
 
 if TYPE_CHECKING:
     from temporalio.client import Client
@@ -77,16 +79,13 @@ class Fleet:
         if not (isinstance(name, str) and isinstance(inputs, Mapping | None) and isinstance(message, str | None)):
             raise ConfigurationError("submit takes a name, with a dict of inputs or message='text'.")
         for text in (run_id, session):
-            if text is not None and not (isinstance(text, str) and 0 < len(text) <= 200 and text.isprintable()):
+            if text is not None and not _is_id(text):
                 raise ConfigurationError("A run_id or session is printable text of 1 to 200 characters.")
         detailed = owner is None if detailed is None else detailed
         order = Order(name, None if owner is None else str(owner), session, detailed)
         # It may be a persisted flow, whose runs are named after its state.
         state_id = (inputs or {}).get("id") if run_id is None else None
-        try:
-            run_id = run_id_for(order, run_id, state_id)
-        except Refusal:
-            run_id = run_id_for(order, None, None)
+        run_id = run_id_for(order, run_id, state_id if _is_id(str(state_id)) else None)
         await self.hand_over(run_id, order, {"inputs": inputs, "messages": message})
         return self.run(run_id)
 
@@ -151,7 +150,10 @@ class Fleet:
             await self._wake_or_leave(seen.run_id, row["queue"])
 
     async def cancel(self, run_id: str) -> None:
-        await self.board.cancel(run_id)
+        usage = UsageMetrics()
+        with suppress(RunNotFoundError):  # it never began
+            usage = (await RuntimeState.load(self.checkpoint, run_id)).token_usage
+        await self.board.cancel(run_id, usage)
         if (row := await self.board.standing(run_id)).get("status") == "cancelled":
             await self.close_journal(run_id)
             await self.pass_turn(row)
@@ -161,6 +163,11 @@ class Fleet:
         """Whichever worker holds the run can start no tool after this."""
         with suppress(RunNotFoundError, RunConflictError):
             await self.checkpoint.cancel(run_id, takeover=True)
+
+    async def erase_journal(self, run_id: str) -> None:
+        await self.close_journal(run_id)
+        with suppress(RunNotFoundError):  # it never began
+            await self.checkpoint.delete(run_id)
 
     async def pass_turn(self, ended: Any) -> None:
         """Wake the turn that has waited for the run of this row."""
@@ -193,3 +200,7 @@ class Fleet:
             )
         except RPCError as error:
             raise SchedulerUnavailableError(f"Temporal did not take run {run_id!r}: {error}. Try again.") from None
+
+
+def _is_id(text: object) -> bool:
+    return isinstance(text, str) and 0 < len(text) <= 200 and text.isprintable()

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,6 @@ from crewrt.errors import (
     HumanFeedbackPending,
     RunCancelledError,
     RunConflictError,
-    RunNotFoundError,
 )
 from crewrt.runtime.answers import settle
 from crewrt.runtime.journal import Status
@@ -106,9 +104,9 @@ class RemoteRun:
     async def delete(self) -> None:
         """Cancel it, and erase all that is stored of it."""
         await self.cancel()
-        with suppress(RunNotFoundError):  # it never began
-            await self.fleet.checkpoint.delete(self.run_id)
+        await self.fleet.erase_journal(self.run_id)
         await self.fleet.board.erase(self.run_id)
+        await self.fleet.erase_journal(self.run_id)  # a worker may have just begun one; after this, it erases its own
 
     async def _load(self, *, with_events: bool = False) -> Mirror:
         return await self.fleet.mirror(self.run_id, with_events=with_events).load()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -27,16 +28,19 @@ from crewrt.errors import (
     RunNotFoundError,
     StoreUnavailableError,
 )
+from crewrt.flow.persistence import flow_id_of
 from crewrt.logs import logger
 from crewrt.runnable import Starter
 from crewrt.runtime.run import Run
 from crewrt.runtime.scope import in_service
 from crewrt.runtime.step import describe
 from crewrt.server.answers import as_answer
+from crewrt.server.callers import Refusal
 from crewrt.server.catalog import Catalog, Order
 from crewrt.server.ending import Ending
 from crewrt.server.recorded import recorded_entries
 from crewrt.server.wire import Entry
+from crewrt.state.config import shared_store
 from crewrt.state.history import RuntimeState
 from crewrt.threads import call_user, in_thread
 from crewrt.usage import total_usage
@@ -108,6 +112,7 @@ class Advancer:
         """Return the run's status. An exception has Temporal try again, on any worker."""
         beating = asyncio.create_task(_beat())
         in_service.set(True)
+        shared_store.set(self._fleet.checkpoint)
         try:
             return await self._advance(run_id)
         except Exception as error:
@@ -119,14 +124,17 @@ class Advancer:
 
     async def _advance(self, run_id: str) -> str:
         refusal: Exception = RunConflictError("A later attempt holds the run.")
-        if row := await self._board.take(run_id, activity.info().current_attempt_scheduled_time):
+        if row := await self._take(run_id):
             try:
                 ended_as = await self._attempt(row)
                 await self._fleet.pass_turn(row)
                 return ended_as
             except RunConflictError as error:
                 refusal = error
-        status: str = (await self._board.standing(run_id)).get("status", "cancelled")
+        standing = await self._board.standing(run_id)
+        if row and not standing:  # it was deleted while this attempt began its journal
+            await self._fleet.erase_journal(run_id)
+        status: str = standing.get("status", "cancelled")
         if status == "running":
             if (turn := await self._board.next_turn(run_id)) and turn["run_id"] != run_id:
                 return "queued"  # the turn before it wakes it, so it holds no worker's slot meanwhile
@@ -134,6 +142,18 @@ class Advancer:
         if status == "cancelled":
             await self._fleet.close_journal(run_id)
         return status
+
+    async def _take(self, run_id: str) -> Any:
+        """The runs on a persisted id stand in line, so none overtakes one that is passing to another worker."""
+        scheduled_at = activity.info().current_attempt_scheduled_time
+        row = await self._board.take(run_id, scheduled_at)
+        if row and row["session"] is None:
+            with suppress(Refusal):  # an unknown name fails the attempt
+                target = self._catalog.targets[self._catalog.name_for(order_in(row).name)]
+                if getattr(target, "persistence", None):
+                    await self._board.join_line(row, f"{target.run_name}\t{flow_id_of(run_id) or run_id}")
+                    return await self._board.take(run_id, scheduled_at)
+        return row
 
     async def _attempt(self, row: Any) -> str:
         order = order_in(row)

@@ -137,7 +137,15 @@ async def _with_state(store: Store, turns: list[str], name: str, *, besides: str
 
 async def _until_ended(store: Store, run_id: str, name: str) -> None:
     delay = 0.002
-    while (run_id, name, "running") in [(run.run_id, run.name, run.status) for run in await store.list_runs(run_id)]:
+    while True:
+        runs = [run for run in await store.list_runs(run_id) if (run.run_id, run.name) == (run_id, name)]
+        if not runs or runs[0].status not in ("running", "interrupted"):
+            return
+        if runs[0].status == "interrupted":
+            # Its process may only have lost the database for a moment, and must not go on beside the next turn.
+            with suppress(RunConflictError, RunNotFoundError):
+                claim, status = await store.claim(run_id)
+                return await claim.append([], status)
         await asyncio.sleep(delay)
         delay = min(2 * delay, LONGEST_POLL)
 

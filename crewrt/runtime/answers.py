@@ -82,7 +82,7 @@ def settle(request: HumanRequest, answer: Any) -> dict[str, Any]:
         case "approval", False:
             value = {"approved": False, "reason": ""}
         case "approval", Deny(reason):
-            value = {"approved": False, "reason": reason}
+            value = {"approved": False, "reason": str(reason or "")}
         case "feedback", True | Approve(None):
             value = {"answer": "", "accepted": True}
         case "feedback", str():

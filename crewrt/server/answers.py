@@ -29,7 +29,7 @@ def as_json(answer: Any) -> Any:
         case Approve(arguments):
             return {"approve": True, "arguments": arguments}
         case Deny(reason):
-            return {"deny": reason}
+            return {"deny": str(reason or "")}
         case Rerun():
             return {"rerun": True}
         case Result(value):

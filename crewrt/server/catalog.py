@@ -89,7 +89,10 @@ class Catalog:
 
     def new_run_id(self, order: Order, request: Mapping[str, Any], chosen: str | None) -> str:
         is_persisted = getattr(self.targets[order.name], "persistence", None)
-        return run_id_for(order, chosen, (request.get("inputs") or {}).get("id") if is_persisted else None)
+        state_id = (request.get("inputs") or {}).get("id") if is_persisted else None
+        if state_id is not None and not re.fullmatch(ID_PATTERN, str(state_id).removeprefix(prefix_of(order.owner))):
+            raise Refusal(400, "invalid_request", "An id has 1 to 128 letters, digits and the signs _ . : -")
+        return run_id_for(order, chosen, state_id)
 
     def check_inputs(self, caller: Caller, name: str, inputs: Iterable[str]) -> None:
         """A flow's inputs set its state, of which a caller may choose only what the flow has offered."""
@@ -145,9 +148,7 @@ def run_id_for(order: Order, chosen: str | None, state_id: Any) -> str:
     prefix = prefix_of(order.owner)
     if state_id is None:
         return prefix + (chosen or new_run_id())
-    if not re.fullmatch(ID_PATTERN, state_id := str(state_id).removeprefix(prefix)):
-        raise Refusal(400, "invalid_request", "An id has 1 to 128 letters, digits and the signs _ . : -")
-    return f"{prefix}{state_id}@{chosen or new_run_id()}"
+    return f"{prefix}{str(state_id).removeprefix(prefix)}@{chosen or new_run_id()}"
 
 
 def _last_text(messages: Any) -> str:

@@ -1,8 +1,10 @@
 """`CheckpointConfig`: where runs are saved, and what can be done with them there."""
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
@@ -26,6 +28,11 @@ SAVING_EVENTS = (
     "flow_finished",
     "*",
 )
+
+_ADDRESS = re.compile(r"://|(?:^|\s)(?:host|dbname|user|password)=|^[^/\\]+:[^/\\]*@")
+
+shared_store: "ContextVar[CheckpointConfig | None]" = ContextVar("crewrt_shared_store", default=None)
+"""On a worker it takes the place of the default folder, which no other worker could read."""
 
 
 class CheckpointConfig(Definition):
@@ -56,11 +63,15 @@ class CheckpointConfig(Definition):
                 )
         if self.location == ":memory:":
             raise ConfigurationError("A run with no checkpoint is kept in memory already. Leave checkpoint out.")
-        if "://" in (self.location or "") and isinstance(self.provider, state.SqliteProvider | state.JsonProvider):
+        if _ADDRESS.search(self.location or "") and self._is_local:
             raise ConfigurationError("A location is a path, or a postgresql:// address with no other provider.")
         # Fixed now, so that a later change of working folder does not move the store.
         self._where = self.provider.locate(self.location)
         return self
+
+    @property
+    def _is_local(self) -> bool:
+        return isinstance(self.provider, state.SqliteProvider | state.JsonProvider)
 
     @property
     def shown_location(self) -> str | None:
@@ -75,6 +86,8 @@ class CheckpointConfig(Definition):
 
     @property
     def store(self) -> Store:
+        if self.location is None and (shared := shared_store.get()) and self._is_local:
+            return shared.store
         return self.provider.store(self._where)
 
     async def begin(self, header: Header, origin: str | None = None, *, rejoin: bool = False) -> Journal:

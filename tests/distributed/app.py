@@ -8,7 +8,7 @@ from crewrt.flow import Flow, human_feedback, listen, persist, start
 from crewrt.server import Caller
 from crewrt.testing import ToolCall
 
-__all__ = ["Quitter", "Tally", "clerk", "desk", "echo", "listener", "teller"]
+__all__ = ["Basket", "Quitter", "Shopper", "Tally", "clerk", "desk", "echo", "listener", "teller"]
 
 
 async def note(line):
@@ -70,6 +70,20 @@ class Tally(Flow):
     @listen("yes")
     def report(self):
         return {"n": self.state["n"]}
+
+
+@persist
+class Basket(Flow):
+    @start()
+    async def add(self):
+        await note(f"add {self.state['item']}")
+        return self.state.setdefault("items", []).append(self.state["item"]) or self.state["items"]
+
+
+class Shopper(Flow):
+    @start()
+    async def shop(self):
+        return await Basket().kickoff({"id": "inner", "item": self.state["item"]})
 
 
 class Quitter(Flow):

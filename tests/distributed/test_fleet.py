@@ -8,7 +8,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from crewrt import Approve, HumanFeedbackPending, Result
+from crewrt import Approve, Deny, HumanFeedbackPending, Result
 from crewrt.distributed import Fleet, RunFailedError
 from crewrt.errors import (
     AnswerError,
@@ -338,6 +338,51 @@ async def test_a_worker_that_froze_before_its_claim_does_not_displace_its_succes
     await frozen.wait()
     last_gate.unlink()
     assert (await run.result()).raw == "refunded a for Slow"
+
+
+async def test_no_run_on_a_persisted_id_overtakes_one_whose_worker_has_died(fleet, start_worker):
+    doomed, gate = await start_worker(), hold("add a")
+    first = await fleet.submit("Basket", {"id": "ann@example.com", "item": "a"})
+    await held_at("add a")
+    await start_worker("--max-runs", "1")
+    later = [await fleet.submit("Basket", {"id": "ann@example.com", "item": item}) for item in "bc"]
+    await kill(doomed)
+    gate.unlink()
+
+    assert (await first.result()).output == ["a"]
+    assert sorted(max([(await run.result()).output for run in later], key=len)) == ["a", "b", "c"]
+
+
+async def test_a_persisted_flow_inside_a_run_is_saved_where_all_workers_find_it(fleet, start_worker):
+    await start_worker()
+    outputs = [(await (await fleet.submit("Shopper", {"item": item})).result()).output for item in "ab"]
+
+    assert outputs == [["a"], ["a", "b"]]
+    assert not Path(".checkpoints").exists()
+
+
+async def test_a_run_that_is_deleted_as_it_starts_leaves_nothing(fleet, start_worker):
+    await start_worker("--max-runs", "1")
+    gate, run = hold("context"), await fleet.submit("echo", message="My card", owner="slow")
+    await held_at("context")
+    await run.delete()
+    gate.unlink()
+    await (after := await fleet.submit("echo", message="Hi")).result()
+
+    assert [each.run_id for each in await fleet.checkpoint.list_runs()] == [after.run_id]
+
+
+async def test_a_denial_needs_no_reason_and_a_cancel_reports_what_was_used(fleet, start_worker):
+    await start_worker()
+    run = await fleet.submit("clerk", message="do refund:a refund:b")
+    await run.answer({(await pause_of(run)).id: Deny(None)})
+    assert (await pause_of(run)).arguments == {"item": "b"}
+    await run.cancel()
+
+    *_, paused, cancelled = [event async for event in run.events()]
+    assert (paused["type"], cancelled["type"]) == ("run_paused", "run_cancelled")
+    assert cancelled["usage"] == paused["usage"]
+    assert cancelled["usage"]["total_tokens"] > 0
 
 
 async def test_a_replica_refuses_runs_past_the_fleets_limit(options):

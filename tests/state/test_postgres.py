@@ -8,6 +8,7 @@ import pytest
 import crewrt
 from crewrt import CheckpointConfig, JsonProvider, Session
 from crewrt.errors import CheckpointError, ConfigurationError, RunConflictError
+from crewrt.flow import Flow, start
 from crewrt.testing import ScriptedLLM, ToolCall
 from tests.builders import agent, python, spawn
 from tests.services import free_port
@@ -134,6 +135,46 @@ async def test_the_command_line_reads_it_and_no_password_is_shown(database):
 
 
 def test_an_address_is_never_taken_for_a_path():
-    for location, provider in [("mysql://host/db", {}), ("postgresql://host/db", {"provider": JsonProvider()})]:
-        with pytest.raises(ConfigurationError, match="postgresql://"):
+    others = ["mysql://host/db", "host=db user=app password=hunter2", "app:hunter2@db:5432/runs"]
+    for location, provider in [*((each, {}) for each in others), ("postgresql://h/db", {"provider": JsonProvider()})]:
+        with pytest.raises(ConfigurationError, match="postgresql://") as caught:
             CheckpointConfig(location, **provider)
+        assert "hunter2" not in str(caught.value)
+
+
+async def test_a_persisted_run_that_lost_the_database_does_not_end_beside_the_next_turn(postgres, database):
+    going, link, writers, pipes = asyncio.Event(), asyncio.Event(), [], set()
+
+    class Basket(Flow):
+        @start()
+        async def add(self):
+            if self.state["item"] == "a":
+                link.clear()
+                for writer in writers:
+                    writer.close()
+                going.set()
+
+    async def pipe(source, sink):
+        while data := await source.read(65536):
+            sink.write(data)
+        sink.close()
+
+    async def proxy(reader, writer):
+        pipes.add(asyncio.current_task())
+        await link.wait()
+        from_server, to_server = await asyncio.open_connection("127.0.0.1", postgres.port)
+        writers.extend([writer, to_server])
+        await asyncio.gather(pipe(reader, to_server), pipe(from_server, writer), return_exceptions=True)
+
+    link.set()
+    async with await asyncio.start_server(proxy, "127.0.0.1", 0) as listener:
+        remote = CheckpointConfig(database.replace(str(postgres.port), str(listener.sockets[0].getsockname()[1])))
+        first = asyncio.create_task(Basket(remote).kickoff({"id": "ann", "item": "a"}))
+        await going.wait()
+        await Basket(CheckpointConfig(database)).kickoff({"id": "ann", "item": "b"})
+        link.set()
+
+        with pytest.raises(RunConflictError, match="taken over"):
+            await first
+        await crewrt.aclose()
+        await asyncio.wait(pipes)
