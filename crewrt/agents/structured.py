@@ -58,11 +58,17 @@ def _keys_in(candidate: str) -> set[str]:
     return set(_KEY.findall(candidate))
 
 
+def _is_part(text: str, broken_at: int, start: int) -> bool:
+    """Whether it stands under a key of a broken object that has not closed."""
+    is_after_key = broken_at < start and _AFTER_KEY.search(text, max(start - 40, 0), start)
+    return bool(is_after_key) and text.count("{", broken_at, start) > text.count("}", broken_at, start)
+
+
 def _values_in(whole: str) -> Iterator[str]:
     """Broken ones too, as far as they could be read."""
     text = whole.rpartition("</think>")[2] if whole.lstrip().startswith("<think>") else whole
     found: list[str] = []
-    position, has_broken = 0, False
+    position, broken_at = 0, len(text)
     for _ in range(MOST_CANDIDATES + 1):
         if not (opening := _OPENING.search(text, position)):
             yield from reversed(found)
@@ -73,12 +79,12 @@ def _values_in(whole: str) -> Iterator[str]:
             if error.msg.startswith("Unterminated") or not text[error.pos :].strip():
                 raise OutputValidationError("It holds no complete JSON value at its end", raw=whole) from None
             # Skip what was read: a part of a broken value must not pass as the whole answer.
-            position, has_broken = max(error.pos, opening.start() + 1), True
+            position, broken_at = max(error.pos, opening.start() + 1), min(broken_at, opening.start())
             if "delimiter" not in error.msg and _SKETCH.match(text, position):
                 continue
         except (RecursionError, ValueError):
             break
-        if not (has_broken and _AFTER_KEY.search(text, max(opening.start() - 40, 0), opening.start())):
+        if not _is_part(text, broken_at, opening.start()):
             found.append(text[opening.start() : position])
     # The end was not reached, so what was found may be only examples that came before the answer.
     raise OutputValidationError(

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from crewrt.agents.placeholders import fill
 from crewrt.agents.structured import parse_answer
 from crewrt.errors import OutputValidationError
-from crewrt.hooks import before_llm_call
+from crewrt.hooks import Hook, before_llm_call
 from crewrt.llm.call import ModelCall
 from crewrt.llm.messages import Conversation, Message
 from crewrt.llm.model import as_llm
@@ -35,7 +35,7 @@ class Plans(BaseModel):
 
 
 class PlanCall(ModelCall):
-    """It sends what the agents are about to be sent, so it passes their before-hooks too, each once."""
+    """It sends the agents' tasks, so their before-hooks may edit or refuse that text. What they add is left out."""
 
     aside = True
     output = schema_of(Plans)
@@ -44,18 +44,26 @@ class PlanCall(ModelCall):
 
     async def prepare(self) -> None:
         await super().prepare()
-        crew, passed = self.work.crew, list(before_llm_call.hooks_for(None, None))
+        crew, common = self.work.crew, before_llm_call.hooks_for(None, None)
+        passed: list[list[Hook]] = [[]]
         for task in () if held_by(self) else crew.tasks:
-            for agent in dict.fromkeys((crew.performer(task), task.agent or crew.performer(task))):
+            for agent in filter(None, (crew.performer(task), task.agent)):
                 hooks = before_llm_call.hooks_for(agent, agent.role_for(self.work.inputs))
-                if due := [hook for hook in hooks if hook not in passed]:
-                    passed += due
+                if (own := [hook for hook in hooks if hook not in common]) not in passed:
+                    passed.append(own)
                     self._lender = {"agent": agent, "task": task}
-                    self.messages = (await self._consult(before_llm_call, due, None)).messages
+                    hooked = (await self._consult(before_llm_call, own, None)).messages
+                    request = _request_in(self.messages)
+                    self.messages = [_request_in(hooked) if each is request else each for each in self.messages]
         self._lender = {}
 
     def hook_fields(self) -> dict[str, Any]:
         return {**super().hook_fields(), **self._lender}
+
+
+def _request_in(messages: list[Message]) -> Message:
+    nothing: Message = {"role": "user", "content": ""}
+    return max(messages, key=lambda each: (each["role"] == "user", "Task 1:" in str(each["content"])), default=nothing)
 
 
 async def plan_tasks(work: "CrewRun") -> dict[int, str]:

@@ -20,7 +20,7 @@ from crewrt.flow.history import History
 from crewrt.flow.inputs import check_input_names, check_keywords
 from crewrt.flow.kickoff import FlowRun
 from crewrt.flow.method import MethodRun
-from crewrt.flow.persistence import flow_id_of, latest_run, new_run_for, other_paused_runs
+from crewrt.flow.persistence import flow_id_of, latest_run, new_run_for, other_paused_runs, run_meant_by
 from crewrt.flow.state import Merge, SharedState
 from crewrt.llm.budgets import Budget
 from crewrt.pricing import cost_of
@@ -222,6 +222,8 @@ class Flow(Runnable[Any], Generic[S]):
 
         On a new instance, pass the run's id or its `HumanFeedbackPending` instead, as for a crew.
         """
+        if self.persistence and self._run_id is None and isinstance(feedback, str):
+            feedback = await run_meant_by(self, feedback)
         return await self._finish(self.resumer(feedback, answers, takeover, options))
 
     resume_async = resume
@@ -321,7 +323,8 @@ class Flow(Runnable[Any], Generic[S]):
         return self.id_prefix + str(inputs.get("id", self.flow_id)).removeprefix(self.id_prefix)
 
     def for_one_run(self) -> Self:
-        twin, values = copy(self), clone(dict(parts_of(self.state) or {}))
+        state = self._unused_state if self.persistence and self._run_id else self.state
+        twin, values = copy(self), clone(dict(parts_of(state) or {}))
         vars(twin).update({name: _own_containers(value) for name, value in vars(self).items()})
         twin._run_id = twin._running = None
         twin._begin_with(values | ({"id": self._as_id(str(uuid4()))} if self._owns_id else {}))

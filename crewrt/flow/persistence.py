@@ -108,6 +108,14 @@ async def latest_run(flow: "Flow[Any]", flow_id: str, *, besides: str | None = N
     raise RunNotFoundError(f"The store has no run of {flow.run_name} with the id {flow_id!r}. Try `crewrt runs list`.")
 
 
+async def run_meant_by(flow: "Flow[Any]", name: str) -> str:
+    """The run of that name, or else the latest on that id."""
+    with suppress(RunNotFoundError):
+        if all(run.run_id != name for run in await flow._saved_in().store.list_runs(name)):
+            return await latest_run(flow, name)
+    return name
+
+
 async def other_paused_runs(flow: "Flow[Any]", flow_id: str) -> list[str]:
     runs = await flow._saved_in().store.list_runs(flow_id)
     paused = [run.run_id for run in runs if (run.name, run.status) == (flow.run_name, "paused")]

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from crewrt.errors import ResumeMismatchError
 from crewrt.flow.changes import applied
+from crewrt.flow.first_state import validated
 from crewrt.flow.history import History
-from crewrt.flow.inputs import validated
 from crewrt.flow.method import Completion
 from crewrt.flow.persistence import flow_id_of, latest_run, take_turn
 from crewrt.runtime.codec import build, pack, parts_of, unpack
@@ -40,17 +40,19 @@ class Beginning(Step[Any]):
         origin = await self._take_turn()
         if source := self._kickoff.request.get("restore_from_state_id"):
             origin = await latest_run(flow, source, besides=self.run.run_id)
-        if origin is not None:
-            values |= parts_of((await load(flow, origin))[0]) or {}
+        saved = {} if origin is None else parts_of((await load(flow, origin))[0]) or {}
+        values.update(saved)
         if "id" not in inputs and flow._owns_id and (self._kickoff.previous_run is None or source):
             is_named = "/" not in self._kickoff.path and not self.run.run_id.startswith(flow.flow_id)
             values["id"] = flow._as_id(self.run.run_id if is_named else flow.flow_id)
-        return validated(flow, values, clone(inputs))
+        return validated(flow, values, saved, clone(inputs))
 
     def _own_state(self) -> Any:
         """A persisted instance that is used again for another id must not hand it the last one's state."""
         flow, kickoff = self._flow, self._kickoff
         named = flow._persisted_id(kickoff.inputs)
+        if kickoff.previous_run is None and flow.persistence:
+            flow._unused_state = clone(flow._shared.outside_view())
         if kickoff.previous_run is None or named in (None, flow._persisted_id({"id": flow.flow_id})):
             return flow._shared.outside_view()
         return clone(flow._unused_state)

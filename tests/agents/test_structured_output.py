@@ -122,6 +122,7 @@ async def test_an_example_or_a_draft_does_not_stand_in_for_a_bad_answer(model, r
         ('{"risks": ["fire"]} Source: {"risks": 2, "url": "u"}', ["fire"]),
         ('{"risks": ["fire"]} It has the form {"risks": [str]}.', ["fire"]),
         ("None found [1]. {}", []),
+        ('Ages [30-40], as {"risks": [str]}. "Answer": {"risks": ["fire"]}', ["fire"]),
         ("{}", []),
     ],
 )

@@ -182,6 +182,7 @@ async def test_the_planner_gets_no_text_that_an_agents_hook_redacts():
         heard.append((context.agent.role, context.task.description))
         for message in context.messages:
             message["content"] = message["content"].replace("4111", "****")
+        context.messages.append({"role": "user", "content": "The PIN is 4111"})
 
     planner, llm = ScriptedLLM(["A plan"]), ScriptedLLM(["a", "b", "c"])
     agents = [Agent(role="Clerk", goal="File", llm=llm)]

@@ -13,6 +13,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 from pydantic import AfterValidator, BaseModel, Field, SecretStr, model_validator
+from pydantic.alias_generators import to_camel
 
 from crewrt import CheckpointConfig, CrewOutput, RuntimeState, step
 from crewrt.errors import CheckpointError, ConfigurationError, ResumeMismatchError, RunConflictError, StateConflictError
@@ -661,10 +662,12 @@ async def test_an_instance_used_again_keeps_ids_apart(checkpoint, other):
             self.state["log"].append(self.state["said"])
             return self.state["log"]
 
-    flow = Chat(log=[])
+    flow = Chat()
+    flow.state["log"] = []
     assert await flow.kickoff({"id": "ann", "said": "secret"}) == ["secret"]
     assert await flow.kickoff({"id": other, "said": "hello"}) == ["hello"]
     assert await flow.kickoff({"id": "ann", "said": "back"}) == ["secret", "back"]
+    assert await flow.kickoff_for_each([{"id": other and "cy", "said": "hi"}]) == [["hi"]]
 
 
 async def test_the_id_of_a_first_run_never_stands_for_a_later_one(checkpoint):
@@ -681,6 +684,7 @@ async def test_the_id_of_a_first_run_never_stands_for_a_later_one(checkpoint):
 
     with pytest.raises(RunConflictError, match="not waiting"):
         await Refund.from_pending(first.run_id)
+    assert (await Refund().resume(flow.flow_id)).run_id not in (first.run_id, flow.flow_id)
 
 
 async def test_validators_see_saved_values_and_change_only_what_follows_from_the_inputs(checkpoint):
@@ -743,3 +747,30 @@ async def test_a_cycle_whose_label_is_its_methods_name_runs_each_lap_once():
     flow = Blog()
     await flow.kickoff()
     assert flow.method_execution_counts == {"begin": 1, "write": 2, "judge": 2, "publish": 1}
+
+
+async def test_a_saved_field_is_converted_once_and_a_rule_holds_whatever_came_before(checkpoint):
+    class Account(BaseModel, alias_generator=to_camel):
+        price: Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
+        item_count: int = 1
+        balance: int = 1000
+        total: int = 0
+
+        @model_validator(mode="after")
+        def _check(self):
+            self.total = self.price * self.item_count
+            assert self.total <= self.balance, "overdrawn"
+            return self
+
+    @persist(checkpoint)
+    class Pay(Flow[Account]):
+        @start()
+        def pay(self):
+            self.state.balance -= self.state.total
+            return self.state.id, self.state.total
+
+    assert await Pay().kickoff({"id": "a", "price": 1}) == ("a", 100)
+    assert await Pay().kickoff({"id": "a", "itemCount": 7}) == ("a", 700)
+    with pytest.raises(ConfigurationError, match="overdrawn"):
+        await Pay().kickoff({"id": "a", "itemCount": 3})
+    assert await Pay().kickoff({"id": "a", "itemCount": 2}) == ("a", 200)
