@@ -44,9 +44,11 @@ def validated(flow: "Flow[Any]", earlier: Values, saved: Collection[str], inputs
 
 @lru_cache(maxsize=256)
 def _without_rules(model: type[BaseModel]) -> type[BaseModel]:
-    """Its after-validators do nothing, so that they can run later, on the values that the state really has."""
+    """Its `model_post_init` and after-validators do nothing, so that they can run on the values that it really gets."""
     validators = model.__pydantic_decorators__.model_validators
-    idle = {name: lambda self: self for name, each in validators.items() if each.info.mode == "after"}
+    idle: Values = {name: lambda self: self for name, each in validators.items() if each.info.mode == "after"}
+    if model.__pydantic_post_init__:
+        idle["model_post_init"] = lambda self, context: None
     return type(model.__name__, (model,), {**idle, "__module__": model.__module__}) if idle else model
 
 
@@ -68,6 +70,7 @@ def _under_rules(model: type[BaseModel], state: BaseModel, kept: Values, earlier
     with suppress(Exception):  # without the inputs, it may not be a whole or a valid state
         before = model.model_validate(model.model_construct(**clone(earlier))) if kept.keys() - {"id"} else None
     object.__setattr__(state, "__class__", model)
+    state.model_post_init(None)
     state = model.model_validate(state)  # of an instance, the fields are not validated again
     if before is None:
         return state

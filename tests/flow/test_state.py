@@ -774,3 +774,21 @@ async def test_a_saved_field_is_converted_once_and_a_rule_holds_whatever_came_be
     with pytest.raises(ConfigurationError, match="overdrawn"):
         await Pay().kickoff({"id": "a", "itemCount": 3})
     assert await Pay().kickoff({"id": "a", "itemCount": 2}) == ("a", 200)
+
+
+async def test_what_a_model_works_out_after_init_follows_the_inputs():
+    class Page(BaseModel):
+        title: str = "Untitled"
+        slug: str = ""
+        _seen: list = []
+
+        def model_post_init(self, context):
+            self.slug = self.title.lower()
+            self._seen.append(self.title)
+
+    class Publish(Flow[Page]):
+        @start()
+        def go(self):
+            return self.state.slug, self.state._seen
+
+    assert await Publish().kickoff({"title": "Bees"}) == ("bees", ["Bees"])
