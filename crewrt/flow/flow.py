@@ -15,6 +15,7 @@ from pydantic import BaseModel, create_model
 from crewrt.errors import AnswerError, ConfigurationError, HumanFeedbackPending, RunConflictError
 from crewrt.flow import saving
 from crewrt.flow.decorators import marks_of
+from crewrt.flow.first_state import unvalidated
 from crewrt.flow.graph import Graph
 from crewrt.flow.history import History
 from crewrt.flow.inputs import check_input_names, check_keywords
@@ -114,7 +115,7 @@ class Flow(Runnable[Any], Generic[S]):
         self.persistence = as_checkpoint(self.persistence if persistence is None else persistence)
         self.checkpoint = as_checkpoint(self.persistence or self.checkpoint if checkpoint is None else checkpoint)
         initial = values.pop("initial_state", self.initial_state)
-        self._keywords = values
+        self._keywords, self._initial = values, initial
         if values:
             check_keywords(self, values, (*_SETTINGS, "checkpoint", "persistence", "stream", "initial_state"))
         values = clone({**(parts_of(initial) or {}), **values})
@@ -332,7 +333,7 @@ class Flow(Runnable[Any], Generic[S]):
 
     def _begin_with(self, values: dict[str, Any]) -> None:
         model = self._state_model
-        self._shared = self._share(model.model_construct(**values) if model else values)
+        self._shared = self._share(unvalidated(model, values) if model else values)
         self._unused_state = self._shared.version.value
         self._history = History()
 

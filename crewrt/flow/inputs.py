@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 
 def aliases_of(field: FieldInfo) -> list[str]:
-    return [alias for alias in (field.alias, field.validation_alias) if isinstance(alias, str)]
+    choices = getattr(field.validation_alias, "choices", [field.validation_alias])
+    names = (getattr(alias, "path", [alias])[0] for alias in (field.alias, *choices))
+    return [name for name in names if isinstance(name, str)]
 
 
 def check_keywords(flow: "Flow[Any]", values: Mapping[str, Any], settings: Collection[str]) -> None:

@@ -36,12 +36,15 @@ class Beginning(Step[Any]):
 
     async def execute(self) -> Any:
         flow, inputs = self._flow, self._kickoff.inputs
-        values = dict(parts_of(self._own_state()) or {})
+        own = self._own_state()
+        values = dict(parts_of(own) or {})
         origin = await self._take_turn()
         if source := self._kickoff.request.get("restore_from_state_id"):
             origin = await latest_run(flow, source, besides=self.run.run_id)
         saved = {} if origin is None else parts_of((await load(flow, origin))[0]) or {}
         values.update(saved)
+        if self._kickoff.previous_run is not None and own is flow._shared.outside_view():  # its last run left it
+            saved = dict(values)
         if "id" not in inputs and flow._owns_id and (self._kickoff.previous_run is None or source):
             is_named = "/" not in self._kickoff.path and not self.run.run_id.startswith(flow.flow_id)
             values["id"] = flow._as_id(self.run.run_id if is_named else flow.flow_id)

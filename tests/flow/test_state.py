@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import cached_property
 from typing import Annotated, NamedTuple
 from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field, SecretStr, model_validator
+from pydantic import AfterValidator, AliasChoices, BaseModel, Field, PrivateAttr, SecretStr, model_validator
 from pydantic.alias_generators import to_camel
 
 from crewrt import CheckpointConfig, CrewOutput, RuntimeState, step
@@ -792,3 +793,56 @@ async def test_what_a_model_works_out_after_init_follows_the_inputs():
             return self.state.slug, self.state._seen
 
     assert await Publish().kickoff({"title": "Bees"}) == ("bees", ["Bees"])
+
+
+async def test_a_rule_neither_refills_nor_renews_what_was_saved(checkpoint):
+    class Chat(BaseModel, revalidate_instances="always"):
+        text: str = Field(validation_alias=AliasChoices("q", "query"))
+        quota: int = 2
+        left: int = 0
+        thread: str = ""
+
+        def model_post_init(self, context):
+            self.text = self.text.lower()
+
+        @cached_property
+        def allowance(self):
+            return self.quota
+
+        @model_validator(mode="after")
+        def begin(self):
+            self.left, self.thread = self.allowance, uuid4().hex
+            return self
+
+    @persist(checkpoint)
+    class Talk(Flow[Chat]):
+        @start()
+        def go(self):
+            self.state.left = max(self.state.left - 1, 0)
+            return self.state.text, self.state.left, self.state.thread
+
+    texts, left, threads = zip(*[await Talk().kickoff({"id": "a", "q": text}) for text in "ABC"], strict=True)
+    assert (texts, left, len(set(threads))) == (("a", "b", "c"), (1, 0, 0), 1)
+
+
+class Trail(BaseModel):
+    day: date | None = None
+    steps: list[str] = Field(default_factory=lambda: ["search"])
+    _lock: object = PrivateAttr(default_factory=threading.Lock)
+
+    @model_validator(mode="after")
+    def finish(self):
+        self.steps.append("finish")
+        return self
+
+
+@pytest.mark.parametrize("initial", [{"day": "2030-01-02"}, Trail(day="2030-01-02")])
+async def test_an_initial_state_goes_through_its_model_once(initial):
+    class Walk(Flow[Trail]):
+        @start()
+        def go(self):
+            return self.state.day, self.state.steps
+
+    flow = Walk(initial_state=initial)
+    assert not flow.state._lock.locked()
+    assert await flow.kickoff() == (date(2030, 1, 2), ["search", "finish"])
