@@ -64,7 +64,12 @@ class Postgres:
 
 class Temporal:
     def __enter__(self):
-        port, self._folder = free_port(), tempfile.TemporaryDirectory(prefix="crewrt-temporal-")
+        self._folder = tempfile.TemporaryDirectory(prefix="crewrt-temporal-")
+        # It picks more ports itself, and crashes if one is taken before it listens there.
+        assert any(self._start(free_port()) for _ in range(3)), "Temporal did not start"
+        return self
+
+    def _start(self, port):
         self.address = f"127.0.0.1:{port}"
         environment = {**os.environ, "TEMPORAL_VERSION_CHECK_DISABLED": "1", "HOME": self._folder.name}
         options = f"--headless --ip 127.0.0.1 --port {port} --log-level never"
@@ -74,10 +79,11 @@ class Temporal:
         check = [command[0], "workflow", "list", "--address", self.address]
         deadline = time.monotonic() + 60
         while subprocess.run(check, env=environment, capture_output=True, check=False).returncode:
-            assert self._process.poll() is None, "Temporal did not start"
+            if self._process.poll() is not None:
+                return False
             assert time.monotonic() < deadline, "Temporal did not answer"
             time.sleep(0.2)
-        return self
+        return True
 
     def __exit__(self, *exc_info):
         self._process.kill()

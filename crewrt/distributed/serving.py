@@ -72,10 +72,11 @@ class HandedRuns(Runs):
         await self._fleet.reopen(run.feed, answers)
         await run.feed.load()
 
-    async def cancel(self, run: ServedRun) -> None:
+    async def cancel(self, run: ServedRun) -> ServedRun:
         assert isinstance(run, HandedRun)
         await self._fleet.cancel(run.id)
         await run.feed.load()
+        return run
 
     def abandon(self, run: ServedRun) -> None:
         self._attached.discard(run)

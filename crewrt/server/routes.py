@@ -48,9 +48,7 @@ async def get_run(request: web.Request) -> web.Response:
 
 async def cancel_run(request: web.Request) -> web.Response:
     """Cancel a run that is going or paused. It has stopped when this answers."""
-    run = await _run(request)
-    await request.app[RUNS].cancel(run)
-    return _view(request, run)
+    return _view(request, await request.app[RUNS].cancel(await _run(request)))
 
 
 async def answer_run(request: web.Request) -> web.Response:

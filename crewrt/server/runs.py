@@ -127,7 +127,8 @@ class Runs:
             return run.context
         return await call_user(self.settings.context_for, owner)
 
-    async def cancel(self, run: ServedRun) -> None:
+    async def cancel(self, run: ServedRun) -> ServedRun:
+        """Returns it as it now stands."""
         self._being_cancelled.append(run.id)
         try:
             if job := run.job:
@@ -135,11 +136,14 @@ class Runs:
                 await asyncio.wait([job.task])
             if run.checkpoint and run.status not in ("completed", "failed"):
                 with suppress(RunNotFoundError):  # it was stopped before it was saved
-                    await run.checkpoint.cancel(run.id)  # refused if another process holds it
+                    # It is refused if another process holds the run, which may also have just ended it.
+                    if await run.checkpoint.cancel(run.id) != "cancelled":
+                        return await self._find(run.id) or run
         finally:
             self._being_cancelled.remove(run.id)
         if run.status in ("paused", "interrupted", "running"):
             run.end(Ending("cancelled"))
+        return run
 
     async def open(self) -> None:
         """Go on with what the last process left unfinished."""

@@ -137,10 +137,12 @@ class CheckpointConfig(Definition):
         finally:
             await journal.close(journal.status)
 
-    async def cancel(self, run_id: str, *, takeover: bool = False) -> None:
-        """Give up on a run that is paused or was cut off, or with `takeover` still going. It stays in the store."""
+    async def cancel(self, run_id: str, *, takeover: bool = False) -> Status:
+        """Give up on a run that is paused or was cut off, or with `takeover` still going. Returns its status."""
         claim, status = await self.store.claim(run_id, takeover=takeover)
-        await claim.append([], status if status in ("completed", "failed") else "cancelled")
+        status = status if status in ("completed", "failed") else "cancelled"
+        await claim.append([], status)
+        return status
 
     async def delete(self, run_id: str) -> None:
         await self.store.delete(run_id)
