@@ -16,7 +16,7 @@ from crewrt.providers.downloads import downloading
 from crewrt.providers.gguf_convert import check_convertible, convert
 
 _PREFERRED = ("*q4_k_m*", "*q8_0*", "*")
-_SOURCE_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors"]
+_SOURCE_FILES = ["tokenizer.json", "tokenizer_config.json", "model*.safetensors"]
 
 
 def gguf_file(model: str) -> Path:
@@ -41,11 +41,16 @@ def gguf_file(model: str) -> Path:
 
 def _fetch(repository: str, wanted: str, folder: Path) -> Path:
     with downloading(repository, otherwise="point to a file: local/<path to a .gguf file>"):
-        names = sorted(name for name in hub.list_repo_files(repository) if name.endswith(".gguf"))
+        files = sorted(hub.list_repo_files(repository))
+        names = [name for name in files if name.endswith(".gguf")]
         if names or wanted:
             return Path(hub.hf_hub_download(repository, _choose(repository, names, wanted)))
-        check_convertible(Path(hub.hf_hub_download(repository, "config.json")), repository)
-        source = Path(hub.snapshot_download(repository, allow_patterns=_SOURCE_FILES))
+        config = Path(hub.hf_hub_download(repository, "config.json"))
+        check_convertible(config, repository)
+        source = config.parent  # named after its commit, which the other files must come from too
+        for name in files:
+            if any(fnmatch(name, pattern) for pattern in _SOURCE_FILES):
+                hub.hf_hub_download(repository, name, revision=source.name)
     console.write("Converting it to GGUF.\n", sys.stderr)
     draft = folder / "draft.gguf"
     convert(source, draft)
