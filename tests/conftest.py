@@ -19,7 +19,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def _isolated(monkeypatch, tmp_path):
     for name in list(os.environ):
         if name.endswith(("_API_KEY", "_BASE_URL", "_API_BASE", "_AUTH_TOKEN", "MODEL_NAME")) or name.startswith(
-            ("MODEL", "AZURE_", "OPENAI_")
+            ("MODEL", "AZURE_", "OPENAI_", "OTEL_")
         ):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
