@@ -38,7 +38,7 @@ bench-scaling bench-serving bench-fleet: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.$(subst bench-,,$@) $(ARGS)
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "crewrt needs Python 3.11 or newer: make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "crewrt needs Python 3.14 or newer: make PYTHON=python3.14")'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/pip
@@ -46,5 +46,5 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/pip
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[local,minilm,dev]"
+	$(BIN)/pip install --quiet --editable ".[local,dev]"
 	@touch $@ $(VENV)/.demo

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parent.parent
 _SAVERS = ["langgraph-checkpoint-sqlite", "langgraph-checkpoint-postgres", "psycopg[binary]"]
 PEERS = {
     "agno": [
-        "agno==3.1.*",
+        "agno==3.3.*",
         "openai",
         "anthropic",
         "google-genai",

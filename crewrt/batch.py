@@ -4,17 +4,15 @@ import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from crewrt.errors import BatchError, ConfigurationError, RunExistsError
 from crewrt.pricing import cost_of
 from crewrt.runtime.step import Pause, describe
 from crewrt.usage import UsageMetrics, total_usage
 
-T = TypeVar("T")
 
-
-class BatchOutput(list[T]):
+class BatchOutput[T](list[T]):
     """The outputs in the order of their inputs. Usage and cost are those of the runs that finished."""
 
     @property
@@ -28,7 +26,7 @@ class BatchOutput(list[T]):
         return cost_of(charge for output in self for charge in getattr(output, "charges", ()))
 
 
-async def run_batch(
+async def run_batch[T](
     run_one: Callable[[int], Awaitable[T]], count: int, *, max_concurrency: int, return_exceptions: bool
 ) -> BatchOutput[T]:
     if max_concurrency < 1:

@@ -23,7 +23,7 @@ class File:
 
     def __init__(
         self,
-        source: "str | os.PathLike[str] | bytes | None" = None,
+        source: str | os.PathLike[str] | bytes | None = None,
         *,
         content: str | bytes | None = None,
         filename: str | None = None,
@@ -111,7 +111,7 @@ def _peek(stream: Any) -> Any:
     """Read it and go back, as another run may be given the same."""
     try:
         place = stream.tell()
-    except (AttributeError, OSError):
+    except AttributeError, OSError:
         return stream.read(LARGEST_FILE + 1)
     content = stream.read(LARGEST_FILE + 1)
     with suppress(AttributeError, OSError):
@@ -129,7 +129,7 @@ def _load(name: str, ref: FileRef) -> FileRef:
     if "text" in ref:
         return {"filename": filename, "text": ref["text"]}
     data = base64.b64decode(ref["base64"]) if "base64" in ref else _read(name, ref["path"])
-    content_type = ref.get("content_type") or mimetypes.guess_type(filename)[0] or ""
+    content_type = ref.get("content_type") or mimetypes.guess_file_type(filename)[0] or ""
     if content_type == "application/pdf" or (content_type.startswith("image/") and "svg" not in content_type):
         return {"filename": filename, "content_type": content_type, "base64": base64.b64encode(data).decode()}
     try:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from inspect import isfunction, unwrap
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from crewrt.errors import FatalError, HookAborted, HookError
 from crewrt.runtime.answers import Deny
@@ -34,7 +34,6 @@ __all__ = [
 ]
 
 Hook = Callable[[Any], Any]
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(slots=True, kw_only=True)
@@ -79,12 +78,12 @@ class ToolCallHookContext(HookContext):
 class Registration:
     """A hook with its filters. It may stand among an agent's own hooks."""
 
-    point: "HookPoint"
+    point: HookPoint
     hook: Hook
     agents: frozenset[str] | None
     tools: frozenset[str] | None
 
-    def bound(self, method: Hook) -> "Registration":
+    def bound(self, method: Hook) -> Registration:
         return replace(self, hook=method)
 
     def __call__(self, context: Any) -> Any:
@@ -105,9 +104,11 @@ class HookPoint:
         self._unclaimed: tuple[Registration, ...] = ()
 
     @overload
-    def __call__(self, hook: F, /) -> F: ...
+    def __call__[F: Callable[..., Any]](self, hook: F, /) -> F: ...
     @overload
-    def __call__(self, /, *, agents: Iterable[str] = ..., tools: Iterable[str] = ...) -> Callable[[F], F]: ...
+    def __call__[F: Callable[..., Any]](
+        self, /, *, agents: Iterable[str] = ..., tools: Iterable[str] = ...
+    ) -> Callable[[F], F]: ...
     def __call__(self, hook: Any = None, /, *, agents: Any = None, tools: Any = None) -> Any:
         if tools is not None and "tool" not in self.name:
             raise TypeError(f"{self.name} hooks can be limited by `agents`, but not by `tools`.")
@@ -156,7 +157,7 @@ class HookPoint:
         for hook in hooks:
             try:
                 verdict = await call_user(hook, context)
-            except (HookAborted, FatalError):
+            except HookAborted, FatalError:
                 raise
             except Exception as error:
                 raise HookError(

@@ -11,7 +11,7 @@ class JsonSize:
         self.bytes = self.values = 0
         self._quotes, self._escape = 0, b""
 
-    def add(self, data: bytes) -> "JsonSize":
+    def add(self, data: bytes) -> JsonSize:
         self.bytes += len(data)
         for start in range(0, len(data), _SLICE):
             plain = (self._escape + data[start : start + _SLICE]).replace(b"\\\\", b"").replace(b'\\"', b"")

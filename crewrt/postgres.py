@@ -5,7 +5,7 @@ import re
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from crewrt.errors import CheckpointError, ConfigurationError, StoreUnavailableError
 from crewrt.extras import require_extra
@@ -14,7 +14,6 @@ from crewrt.resources import loop_resources
 if TYPE_CHECKING:
     import asyncpg
 
-T = TypeVar("T")
 Connection = Any
 
 POOL_SIZE = 8
@@ -57,7 +56,7 @@ class Database:
         self._turn = asyncio.Lock()
 
     @staticmethod
-    def at(url: str) -> "Database":
+    def at(url: str) -> Database:
         return loop_resources().get((Database, url), lambda: Database(url), Database.aclose)
 
     async def migrate(self, part: str, steps: Sequence[str]) -> None:
@@ -66,7 +65,7 @@ class Database:
             await self.use(lambda connection: self._migrate(connection, part, steps))
             self._migrated.add(part)
 
-    async def use(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+    async def use[T](self, work: Callable[[Connection], Awaitable[T]]) -> T:
         """Do it on a pooled connection. It may be done again after it took effect, so it must be safe to repeat."""
 
         async def attempt() -> T:
@@ -91,7 +90,7 @@ class Database:
             raise
         return connection
 
-    async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def patiently[T](self, attempt: Callable[[], Awaitable[T]]) -> T:
         import asyncpg
 
         lost = (
@@ -181,11 +180,11 @@ class Database:
         return version
 
 
-async def _noticing_loss(attempt: Callable[[], Awaitable[T]]) -> T:
+async def _noticing_loss[T](attempt: Callable[[], Awaitable[T]]) -> T:
     try:
         return await attempt()
     except TypeError as error:
-        # From Python 3.12, asyncio raises this when a batch is written to a socket that has just closed.
+        # asyncio raises this when a batch is written to a socket that has just closed.
         if traceback.extract_tb(error.__traceback__)[-1].name == "writelines":
             raise ConnectionResetError("the connection was closed") from None
         raise

@@ -3,10 +3,8 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
 from contextlib import AsyncExitStack, suppress
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakValueDictionary
-
-T = TypeVar("T")
 
 
 class LoopResources:
@@ -19,7 +17,9 @@ class LoopResources:
         with suppress(StopIteration):
             self._lifetime.asend(None).send(None)
 
-    def get(self, key: Hashable, create: Callable[[], T], close: Callable[[T], Awaitable[object]] | None = None) -> T:
+    def get[T](
+        self, key: Hashable, create: Callable[[], T], close: Callable[[T], Awaitable[object]] | None = None
+    ) -> T:
         resource: T | None = self._held.get(key)
         if resource is None:
             resource = self._held[key] = create()
@@ -27,7 +27,7 @@ class LoopResources:
                 self._closers.push_async_callback(close, resource)
         return resource
 
-    async def _live(self) -> AsyncGenerator[None, None]:
+    async def _live(self) -> AsyncGenerator[None]:
         try:
             yield
         finally:

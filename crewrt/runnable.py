@@ -1,7 +1,7 @@
 """`kickoff`, `stream` and `resume`, written once for everything that can be run."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypedDict, Unpack
 from uuid import UUID
 
 from crewrt import state
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from crewrt.batch import BatchOutput
     from crewrt.runtime.stream import RunStream
 
-T = TypeVar("T")
 Answers = Mapping[str, Any]
 Batching = Literal["start", "resume"]
 
@@ -72,7 +71,7 @@ def as_checkpoint(given: Any) -> Any:
     )
 
 
-class Runnable(Generic[T]):
+class Runnable[T]:
     """A subclass plans its top step; the rest is here."""
 
     run_kind: ClassVar[str]
@@ -146,7 +145,7 @@ class Runnable(Generic[T]):
 
     async def resume(
         self,
-        run: "str | HumanFeedbackPending",
+        run: str | HumanFeedbackPending,
         answers: Answers | None = None,
         *,
         takeover: bool = False,
@@ -157,7 +156,7 @@ class Runnable(Generic[T]):
 
     def resume_sync(
         self,
-        run: "str | HumanFeedbackPending",
+        run: str | HumanFeedbackPending,
         answers: Answers | None = None,
         *,
         takeover: bool = False,
@@ -167,7 +166,7 @@ class Runnable(Generic[T]):
 
     def resume_stream(
         self,
-        run: "str | HumanFeedbackPending",
+        run: str | HumanFeedbackPending,
         answers: Answers | None = None,
         *,
         takeover: bool = False,
@@ -177,15 +176,15 @@ class Runnable(Generic[T]):
         """`resume` as a stream, which carries what happens from here on."""
         return _stream(self.resumer(run, answers, takeover, options), drafts)
 
-    def _finish(self, start: "Starter") -> Awaitable[T]:
+    def _finish(self, start: Starter) -> Awaitable[T]:
         return self._begin_stream(start) if self.streaming else outcome(start(None))
 
-    async def _begin_stream(self, start: "Starter") -> T:
+    async def _begin_stream(self, start: Starter) -> T:
         stream = _stream(start, drafts=False)
         stream.start()
         return stream  # type: ignore[return-value]
 
-    def _finish_sync(self, start: "Starter", name: str) -> T:
+    def _finish_sync(self, start: Starter, name: str) -> T:
         if self.streaming and current_scope() is None:
             from crewrt.runtime.stream import BlockingStream
 
@@ -193,7 +192,7 @@ class Runnable(Generic[T]):
             return BlockingStream(_stream(start, drafts=False))  # type: ignore[return-value]
         return block_on(lambda: outcome(start(None)), name)  # type: ignore[no-any-return]
 
-    def starter(self, first: Any, given: Mapping[str, Any], *, batch: Batching | None = None) -> "Starter":
+    def starter(self, first: Any, given: Mapping[str, Any], *, batch: Batching | None = None) -> Starter:
         """A function that starts a run and returns its job at once. Every way in is built on this and `resumer`."""
         options = self._checked(given, self.accepted_options)
         if first is not None and options.setdefault(self.first_option, first) is not first:
@@ -236,8 +235,8 @@ class Runnable(Generic[T]):
         return start
 
     def resumer(
-        self, run: "str | HumanFeedbackPending", answers: Answers | None, takeover: Takeover, given: Mapping[str, Any]
-    ) -> "Starter":
+        self, run: str | HumanFeedbackPending, answers: Answers | None, takeover: Takeover, given: Mapping[str, Any]
+    ) -> Starter:
         options = self._checked(given, self.accepted_options & _LIVE)
         config = as_checkpoint(options.pop("checkpoint", self.checkpoint))
         run_id, carried = (run.run_id, run.journal) if isinstance(run, HumanFeedbackPending) else (run, None)
@@ -277,11 +276,11 @@ class Runnable(Generic[T]):
     def _load_request(self, stored: dict[str, Any]) -> dict[str, Any]:
         return stored
 
-    def for_one_run(self) -> "Runnable[T]":
+    def for_one_run(self) -> Runnable[T]:
         """Itself, unless an instance serves only one run."""
         return self
 
-    def _saved_in(self) -> "state.CheckpointConfig":
+    def _saved_in(self) -> state.CheckpointConfig:
         if self.checkpoint:
             return self.checkpoint  # type: ignore[no-any-return]
         raise ConfigurationError(

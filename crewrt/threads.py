@@ -13,11 +13,9 @@ from functools import partial
 from inspect import isawaitable, iscoroutine, iscoroutinefunction
 from queue import Empty, SimpleQueue
 from threading import Thread
-from typing import Any, TypeVar
+from typing import Any
 
 from crewrt.resources import loop_resources
-
-T = TypeVar("T")
 
 Inbox = SimpleQueue[Any]
 
@@ -42,7 +40,7 @@ async def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     return await result if isawaitable(result) else result
 
 
-async def in_thread(function: Callable[..., T], /, *args: Any) -> T:
+async def in_thread[T](function: Callable[..., T], /, *args: Any) -> T:
     """Run with a copy of the caller's context. Cancelling abandons the thread, which can't be killed."""
     resources, depth = loop_resources(), _depth.get()
     slots = resources.get((in_thread, depth), lambda: asyncio.Semaphore(MAX_THREADS))
@@ -82,7 +80,7 @@ def _serve(inbox: Inbox) -> None:
                 return
 
 
-def _work(inbox: Inbox, call: Callable[[], Any], done: "asyncio.Future[Any]", slots: asyncio.Semaphore) -> None:
+def _work(inbox: Inbox, call: Callable[[], Any], done: asyncio.Future[Any], slots: asyncio.Semaphore) -> None:
     outcome: tuple[Any, BaseException | None] = None, None
     try:
         if not done.cancelled():
@@ -95,7 +93,7 @@ def _work(inbox: Inbox, call: Callable[[], Any], done: "asyncio.Future[Any]", sl
     del outcome, done
 
 
-def _deliver(done: "asyncio.Future[Any]", slots: asyncio.Semaphore, result: Any, error: BaseException | None) -> None:
+def _deliver(done: asyncio.Future[Any], slots: asyncio.Semaphore, result: Any, error: BaseException | None) -> None:
     slots.release()
     if done.cancelled():
         return _drop(result)

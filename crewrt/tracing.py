@@ -31,10 +31,10 @@ _IN_PROCESS = ("local", "custom")
 _SETTINGS = ("temperature", "top_p", "max_tokens", "seed", "frequency_penalty", "presence_penalty")
 _EXCEPTION_NAME = re.compile(r"\w*(Error|Exception)")
 
-_current: "Tracing | None" = None
+_current: Tracing | None = None
 
 
-def instrument(tracer_provider: trace.TracerProvider | None = None, *, capture_content: bool = False) -> "Tracing":
+def instrument(tracer_provider: trace.TracerProvider | None = None, *, capture_content: bool = False) -> Tracing:
     """Make a span of each step, with this provider or the global one. A second call takes the place of the first.
 
     `capture_content` adds prompts, answers, tool arguments and results, task descriptions and the text of errors.
@@ -82,7 +82,7 @@ class Tracing:
     def __exit__(self, *exc_info: object) -> None:
         self.uninstrument()
 
-    def __call__(self, event: "events.BaseEvent") -> None:
+    def __call__(self, event: events.BaseEvent) -> None:
         if not type(event).__module__.startswith("crewrt."):  # the app's own, which has the path of another step
             return
         try:
@@ -93,7 +93,7 @@ class Tracing:
         except Exception:  # a sampler or a processor must not break a run
             logger().exception("tracing_failed", event_type=event.type, run_id=event.run_id)
 
-    def _start(self, event: "events.BaseEvent") -> None:
+    def _start(self, event: events.BaseEvent) -> None:
         run, active = _this_run(), active_scope.get()
         step = next((scope for scope in active.lineage() if scope.path == event.path), None) if active else None
         if step is None or _is_bookkeeping(step, event):
@@ -109,7 +109,7 @@ class Tracing:
         if self._with_content and span.is_recording():
             span.set_attributes(_content_in(event))
 
-    def _end(self, event: "events.BaseEvent") -> None:
+    def _end(self, event: events.BaseEvent) -> None:
         if (opened := self._open.pop((_this_run(), event.path), None)) is None:
             return
         try:
@@ -122,7 +122,7 @@ class Tracing:
                 self.uninstrument()
             opened.span.end()
 
-    def _note_outcome(self, opened: _Open, event: "events.BaseEvent") -> None:
+    def _note_outcome(self, opened: _Open, event: events.BaseEvent) -> None:
         span, step = opened.span, opened.step
         attributes: Attributes = {"crewrt.outcome": _outcome(event)}
         if isinstance(event, events.StepFailedEvent):
@@ -145,7 +145,7 @@ def _this_run() -> object:
     return scope.run.task if scope else asyncio.current_task()
 
 
-def _is_bookkeeping(step: Any, event: "events.BaseEvent") -> bool:
+def _is_bookkeeping(step: Any, event: events.BaseEvent) -> bool:
     return event.type == "step_started" and step.kind == "step" and not isinstance(step, UserStep)
 
 
@@ -177,7 +177,7 @@ def _operation(operation: str, subject: str) -> tuple[str, Attributes]:
     return f"{operation} {subject}", {"gen_ai.operation.name": operation}
 
 
-def _plain_name(step: Any, event: "events.BaseEvent") -> str:
+def _plain_name(step: Any, event: events.BaseEvent) -> str:
     """For steps that the conventions don't cover. The labels of the others may be prompts or file names."""
     if step.kind == "task":
         return f"task {step.task.name or event.task_index}"
@@ -199,7 +199,7 @@ def _describe_chat(llm: LLM) -> tuple[str, trace.SpanKind, Attributes]:
     return name, trace.SpanKind.CLIENT, attributes
 
 
-def _outcome(event: "events.BaseEvent") -> str:
+def _outcome(event: events.BaseEvent) -> str:
     if isinstance(event, events.StepCompletedEvent):
         return "completed"
     if isinstance(event, events.StepFailedEvent):
@@ -207,14 +207,14 @@ def _outcome(event: "events.BaseEvent") -> str:
     return "paused" if isinstance(event, events.StepPausedEvent) else "cancelled"
 
 
-def _error_type(event: "events.StepFailedEvent") -> str:
+def _error_type(event: events.StepFailedEvent) -> str:
     name = event.error.partition(":")[0]
     if isinstance(event, events.ToolUsageErrorEvent):  # it may be a refusal, or text that a hook wrote
         return name if _EXCEPTION_NAME.fullmatch(name) else "tool_error"
     return name if name.isidentifier() else "_OTHER"
 
 
-def _usage(event: "events.LLMCallCompletedEvent | events.LLMCallCancelledEvent") -> Attributes:
+def _usage(event: events.LLMCallCompletedEvent | events.LLMCallCancelledEvent) -> Attributes:
     usage, reason = event.usage, getattr(event, "finish_reason", None)
     return {
         "gen_ai.response.finish_reasons": [reason] if reason else None,
@@ -231,7 +231,7 @@ def _given(attributes: Attributes) -> Attributes:
     return {name: value for name, value in attributes.items() if value is not None}
 
 
-def _content_in(event: "events.BaseEvent") -> Attributes:
+def _content_in(event: events.BaseEvent) -> Attributes:
     match event:
         case events.LLMCallStartedEvent():
             return {"gen_ai.input.messages": _json([_message(message) for message in event.messages])}

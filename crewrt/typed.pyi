@@ -6,11 +6,10 @@ convert. The keywords are listed here instead, and a test keeps them in step wit
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Generic, Literal, Never, ParamSpec, TypeAlias, TypedDict, Unpack, overload
+from typing import Any, Generic, Literal, Never, TypedDict, TypeVar, Unpack, overload
 from uuid import UUID
 
 from pydantic import BaseModel, SecretStr
-from typing_extensions import TypeVar
 
 from crewrt.agents.agent import Agent
 from crewrt.agents.cache import InMemoryToolCache
@@ -38,14 +37,11 @@ Streams = TypeVar("Streams", bound=bool, default=bool, covariant=True)
 
 Where a checker has lost it, as after `isinstance` or `Crew(**fields)`, the `Never` overloads keep it from assuming so.
 """
-_Model = TypeVar("_Model", bound=BaseModel)
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
-_Path: TypeAlias = str | PathLike[str]
-_Saved: TypeAlias = str | HumanFeedbackPending
-_ModelHook: TypeAlias = Callable[[LLMCallHookContext], object]
-_ToolHook: TypeAlias = Callable[[ToolCallHookContext], object]
+type _Path = str | PathLike[str]
+type _Saved = str | HumanFeedbackPending
+type _ModelHook = Callable[[LLMCallHookContext], object]
+type _ToolHook = Callable[[ToolCallHookContext], object]
 
 class _Identified(TypedDict, total=False):
     id: UUID | str
@@ -192,15 +188,15 @@ class LLMKeywords(TypedDict, total=False):
     environment: Mapping[str, str | SecretStr] | None
     fallbacks: Sequence[Any]
 
-class FunctionTool(StructuredTool, Generic[_P, _R]):
+class FunctionTool[**P, R](StructuredTool):
     """A tool that is called like the function it was made of."""
 
-    def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
-class StructuredOutput(AgentOutput, Generic[_Model]):
+class StructuredOutput[Model: BaseModel](AgentOutput):
     """The output of a run that was given a `response_format`."""
 
-    pydantic: _Model
+    pydantic: Model
 
 class AgentRunnable(Runnable[AgentOutput], Generic[Streams]):
     @overload
@@ -210,9 +206,9 @@ class AgentRunnable(Runnable[AgentOutput], Generic[Streams]):
         self: AgentRunnable[Literal[True]], first: Any = None, /, **options: Unpack[KickoffOptions]
     ) -> RunStream[AgentOutput]: ...
     @overload
-    async def kickoff(
-        self, first: Any = None, /, *, response_format: type[_Model], **options: Any
-    ) -> StructuredOutput[_Model]: ...
+    async def kickoff[Model: BaseModel](
+        self, first: Any = None, /, *, response_format: type[Model], **options: Any
+    ) -> StructuredOutput[Model]: ...
     @overload
     async def kickoff(self, first: Any = None, /, **options: Unpack[KickoffOptions]) -> AgentOutput: ...
     kickoff_async = kickoff
@@ -224,23 +220,23 @@ class AgentRunnable(Runnable[AgentOutput], Generic[Streams]):
         self: AgentRunnable[Literal[True]], first: Any = None, /, **options: Unpack[KickoffOptions]
     ) -> BlockingStream[AgentOutput]: ...
     @overload
-    def kickoff_sync(
-        self, first: Any = None, /, *, response_format: type[_Model], **options: Any
-    ) -> StructuredOutput[_Model]: ...
+    def kickoff_sync[Model: BaseModel](
+        self, first: Any = None, /, *, response_format: type[Model], **options: Any
+    ) -> StructuredOutput[Model]: ...
     @overload
     def kickoff_sync(self, first: Any = None, /, **options: Unpack[KickoffOptions]) -> AgentOutput: ...
     @overload
-    def stream(
-        self, first: Any = None, /, *, response_format: type[_Model], **options: Any
-    ) -> RunStream[StructuredOutput[_Model]]: ...
+    def stream[Model: BaseModel](
+        self, first: Any = None, /, *, response_format: type[Model], **options: Any
+    ) -> RunStream[StructuredOutput[Model]]: ...
     @overload
     def stream(
         self, first: Any = None, /, *, drafts: bool = False, **options: Unpack[KickoffOptions]
     ) -> RunStream[AgentOutput]: ...
     @overload
-    async def kickoff_for_each(
-        self, inputs: Iterable[Any], *, response_format: type[_Model], **options: Any
-    ) -> BatchOutput[StructuredOutput[_Model]]: ...
+    async def kickoff_for_each[Model: BaseModel](
+        self, inputs: Iterable[Any], *, response_format: type[Model], **options: Any
+    ) -> BatchOutput[StructuredOutput[Model]]: ...
     @overload
     async def kickoff_for_each(
         self,
@@ -258,9 +254,9 @@ class AgentRunnable(Runnable[AgentOutput], Generic[Streams]):
         self: AgentRunnable[Literal[True]], run: _Saved, answers: Answers | None = None, **options: Any
     ) -> RunStream[AgentOutput]: ...
     @overload
-    async def resume(
-        self, run: _Saved, answers: Answers | None = None, *, response_format: type[_Model], **options: Any
-    ) -> StructuredOutput[_Model]: ...
+    async def resume[Model: BaseModel](
+        self, run: _Saved, answers: Answers | None = None, *, response_format: type[Model], **options: Any
+    ) -> StructuredOutput[Model]: ...
     @overload
     async def resume(self, run: _Saved, answers: Answers | None = None, **options: Any) -> AgentOutput: ...
 

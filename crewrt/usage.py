@@ -23,13 +23,13 @@ class UsageMetrics(BaseModel):
     """Some request reported no usage, so its tokens were estimated from the length of its text."""
 
     @classmethod
-    def total(cls, parts: Iterable["UsageMetrics"]) -> "UsageMetrics":
+    def total(cls, parts: Iterable[UsageMetrics]) -> UsageMetrics:
         columns = zip(*[part.__dict__.values() for part in parts], strict=True)
         sums = dict(zip(_FIELDS, map(sum, columns), strict=False))
         sums["estimated"] = bool(sums.get("estimated"))
         return cls(**sums)
 
-    def __add__(self, other: "UsageMetrics") -> "UsageMetrics":
+    def __add__(self, other: UsageMetrics) -> UsageMetrics:
         return self.total((self, other))
 
 

@@ -3,13 +3,14 @@
 from collections.abc import AsyncIterable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from inspect import Parameter, isasyncgenfunction, signature
+from inspect import Parameter, isasyncgenfunction
 from typing import Any
 from weakref import WeakValueDictionary
 
 from pydantic import BaseModel
 
 from crewrt.errors import LLMError
+from crewrt.introspection import signature
 from crewrt.llm.call import bill_failure
 from crewrt.llm.messages import Listener, Reply, Request, ToolCall
 from crewrt.llm.model import CustomLLM
@@ -19,7 +20,7 @@ from crewrt.usage import UsageMetrics
 
 _COUNTS = [name for name in UsageMetrics.model_fields if name != "estimated"]
 
-_meters: "WeakValueDictionary[int, Meter]" = WeakValueDictionary()
+_meters: WeakValueDictionary[int, Meter] = WeakValueDictionary()
 """One for each object, by its id, however many agents it was given to."""
 
 
@@ -34,7 +35,7 @@ class CustomModel:
     def complete(self, request: Request, listener: Listener | None) -> Coroutine[Any, Any, Reply]:
         return self._reply(request, listener) if self._meter is None else self._metered(self._meter, request, listener)
 
-    async def _metered(self, meter: "Meter", request: Request, listener: Listener | None) -> Reply:
+    async def _metered(self, meter: Meter, request: Request, listener: Listener | None) -> Reply:
         with meter.in_use() as is_first:
             if is_first:
                 await meter.start()

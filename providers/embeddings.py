@@ -86,5 +86,5 @@ class EmbeddingsEndpoint:
             raise provider_error(who, response.status, response.headers, reply, self._remote.key_hint)
         try:
             return [item["embedding"] for item in sorted(reply["data"], key=lambda item: item.get("index", 0))]
-        except (AttributeError, KeyError, TypeError):
+        except AttributeError, KeyError, TypeError:
             raise LLMError(f"{who} answered without embeddings. Check that base_url speaks OpenAI's API.") from None

@@ -16,7 +16,7 @@ _FILES = ("tokenizer.json", "onnx/model_quantized.onnx")
 _WINDOW = 256
 
 
-def local_model(config: dict[str, Any]) -> "LocalEmbeddings":
+def local_model(config: dict[str, Any]) -> LocalEmbeddings:
     for name in config.keys() - {"model", "model_name"}:
         raise ConfigurationError(f"The local embedder's config has no {name!r}. It takes only model.")
     return _shared(str(config.get("model") or config.get("model_name") or MINILM))

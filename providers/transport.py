@@ -37,7 +37,7 @@ class Exchange:
     status: int
     headers: Mapping[str, str]
 
-    def __init__(self, pool: "_Pool", connection: Connection) -> None:
+    def __init__(self, pool: _Pool, connection: Connection) -> None:
         self._pool, self._connection, self._is_overdue = pool, connection, False
         self.content: aiohttp.StreamReader = _NOT_BEGUN
 
@@ -60,7 +60,7 @@ class Exchange:
         if self._connection.transport is not None:
             self._connection.transport.abort()  # closing would first finish sending the request
 
-    def __enter__(self) -> "Exchange":
+    def __enter__(self) -> Exchange:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -72,9 +72,9 @@ def calculate(expression: str) -> int | float:
         raise ToolError(f"{found[0]} is ambiguous. Write one number as {one}, or two with a space: {two}.")
     try:
         return _evaluate(ast.parse(expression.strip().replace("^", "**"), mode="eval").body)
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         raise ToolError("That is not an arithmetic expression. Write it like (2 + 3) * sqrt(16).") from None
-    except (RecursionError, MemoryError):
+    except RecursionError, MemoryError:
         raise ToolError("The expression is nested too deeply. Work it out in parts.") from None
 
 

@@ -58,7 +58,7 @@ def format_date(timestamp: float | str, format: str = "iso", timezone: str = "UT
             moment = moment.astimezone(zone) if moment.tzinfo else moment.replace(tzinfo=zone)
         else:
             moment = datetime.fromtimestamp(float(timestamp) / _PER_SECOND[unit], zone)
-    except (ValueError, OverflowError, OSError):
+    except ValueError, OverflowError, OSError:
         raise ToolError(f"{timestamp!r} is neither an ISO 8601 date nor a Unix time in {unit}. Check `unit`.") from None
     return _format(moment, format)
 
@@ -66,7 +66,7 @@ def format_date(timestamp: float | str, format: str = "iso", timezone: str = "UT
 def _zone(name: str) -> tzinfo:
     try:
         return UTC if name.upper() == "UTC" else ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
+    except ZoneInfoNotFoundError, ValueError, OSError:
         raise ToolError(f"There is no time zone {name!r}. Use an IANA name, such as Europe/Paris.") from None
 
 

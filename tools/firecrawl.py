@@ -102,7 +102,7 @@ class FirecrawlCrawlWebsiteTool(_FirecrawlTool):
             pages += reply["data"]
         return pages[:limit]
 
-    async def _cancel(self, start: "asyncio.Task[dict[str, Any]]") -> None:
+    async def _cancel(self, start: asyncio.Task[dict[str, Any]]) -> None:
         """Stop paying for pages that nobody will read, even if the crawl's id is still on its way."""
         with anyio.move_on_after(CANCEL_SECONDS, shield=True):
             try:

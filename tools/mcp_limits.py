@@ -42,7 +42,7 @@ async def limit_response(report: Callable[[str], None], response: httpx2.Respons
     is_streamed = response.is_success and response.request.method != "DELETE"  # other bodies may be read whole
     has_events = is_streamed and response.headers.get("content-type", "").lower().startswith("text/event-stream")
 
-    async def limited(chunk_size: int | None = None) -> AsyncGenerator[bytes, None]:
+    async def limited(chunk_size: int | None = None) -> AsyncGenerator[bytes]:
         size, tail = JsonSize(), b""
         async with aclosing(read(chunk_size)) as pieces:
             async for piece in pieces:

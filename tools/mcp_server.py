@@ -208,7 +208,7 @@ def _is_repeated(structured: Any, texts: list[str]) -> bool:
     if any(_says(text, value, structured) for text in texts):
         return True
     items = list(_items(value))
-    return len(items) == len(texts) and all(map(_says, texts, items))
+    return len(items) == len(texts) and all(map(_says, texts, items, strict=True))
 
 
 def _says(text: str, *values: Any) -> bool:

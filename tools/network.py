@@ -3,7 +3,7 @@
 import socket
 from contextlib import suppress
 from functools import partial
-from ipaddress import IPv4Address, IPv4Network, IPv6Network, ip_address
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 
 import aiohttp
 from yarl import URL
@@ -29,12 +29,12 @@ def is_allowed(host: str, networks: Networks = ()) -> bool:
         address = ip_address(host)
     except ValueError:
         return False
-    if address.version == 6:  # these forms are routed to the IPv4 address inside them
+    if isinstance(address, IPv6Address):  # these forms are routed to the IPv4 address inside them
         translated = IPv4Address(int(address) & 0xFFFFFFFF) if address in _NAT64 else None
         address = address.ipv4_mapped or address.sixtofour or translated or address
     if any(address in network for network in networks):
         return True
-    if address.version == 6:
+    if isinstance(address, IPv6Address):
         return address.is_global and address in _GLOBAL_UNICAST
     return address.is_global and not address.is_multicast and not any(address in network for network in _INTERNAL)
 

@@ -95,8 +95,8 @@ class Agent(Worker, Guarded, AgentRunnable[Streams]):
     reasoning: bool = False
     max_reasoning_attempts: int | None = Field(default=None, ge=1)
 
-    sub_agents: "list[InstanceOf[Agent]]" = Field(default=[], repr=False)
-    known_agents: "list[InstanceOf[Agent]]" = Field(default=[], repr=False)
+    sub_agents: list[InstanceOf[Agent]] = Field(default=[], repr=False)
+    known_agents: list[InstanceOf[Agent]] = Field(default=[], repr=False)
     """Those that only a tool's `Result` transfers to. A resumed run or stored session finds them here by name."""
     allow_transfer_back: bool = True
     transfer_threshold: float | None = Field(default=None, gt=0, le=1)
@@ -113,15 +113,15 @@ class Agent(Worker, Guarded, AgentRunnable[Streams]):
 
         @overload
         def __init__(
-            self: "Agent[bool]", config: Any = None, *, stream: Literal[False] = False, **fields: Unpack[AgentKeywords]
+            self: Agent[bool], config: Any = None, *, stream: Literal[False] = False, **fields: Unpack[AgentKeywords]
         ) -> None: ...
         @overload
         def __init__(
-            self: "Agent[Literal[True]]", config: Any = None, *, stream: Literal[True], **fields: Unpack[AgentKeywords]
+            self: Agent[Literal[True]], config: Any = None, *, stream: Literal[True], **fields: Unpack[AgentKeywords]
         ) -> None: ...
         @overload
         def __init__(
-            self: "Agent[bool]", config: Any = None, *, stream: bool, **fields: Unpack[AgentKeywords]
+            self: Agent[bool], config: Any = None, *, stream: bool, **fields: Unpack[AgentKeywords]
         ) -> None: ...
         def __init__(self, config: Any = None, **fields: Any) -> None: ...
 

@@ -1,10 +1,11 @@
 """Have a person approve a tool call."""
 
 from collections.abc import Callable
-from inspect import Parameter, signature
+from inspect import Parameter
 from typing import TYPE_CHECKING, Any
 
 from crewrt.errors import HookError
+from crewrt.introspection import signature
 from crewrt.runtime.questions import Question
 from crewrt.runtime.step import describe
 from crewrt.threads import call_user

@@ -250,7 +250,7 @@ class ToolUse(Effect[ToolOutcome]):
     def emit_failed(self, error: str) -> None:
         self._emit(events.ToolUsageErrorEvent, error=error)
 
-    def _emit(self, cls: "type[events.BaseEvent]", **fields: Any) -> None:
+    def _emit(self, cls: type[events.BaseEvent], **fields: Any) -> None:
         shown = {name: value for name, value in self.arguments.items() if name not in self._added}
         self.emit(cls, tool_name=self.label, tool_args=shown, call_id=self.call.id, **fields)
 

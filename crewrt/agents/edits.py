@@ -2,7 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, RootModel
 from pydantic_core import from_json, to_json
@@ -10,10 +10,8 @@ from pydantic_core import from_json, to_json
 from crewrt.errors import ResumeMismatchError
 from crewrt.runtime.codec import find_class
 
-M = TypeVar("M", bound=BaseModel)
 
-
-def revised(old: M, edited: Any) -> M:
+def revised[M: BaseModel](old: M, edited: Any) -> M:
     """It is validated anew. A field that is not edited keeps its value if its JSON would not bring that back.
 
     That is so for a secret, an excluded field, and one whose validator converts it.

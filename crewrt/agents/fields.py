@@ -114,7 +114,7 @@ class Worker(Identified):
     def retrieves(self) -> bool:
         return bool(self.memory or self.knowledge or self.knowledge_sources)
 
-    def knowledge_for(self, crew: "Worker | None") -> "list[Knowledge]":
+    def knowledge_for(self, crew: Worker | None) -> "list[Knowledge]":
         """Its sources are indexed with its own embedder, or else with the crew's."""
         given = [self.knowledge] if self.knowledge else []
         if not self.knowledge_sources:
@@ -139,7 +139,7 @@ class Worker(Identified):
 
         return reset(self, self._members(), command_type, scope)
 
-    def _members(self) -> "list[Worker]":
+    def _members(self) -> list[Worker]:
         """The agents that work under it."""
         return []
 

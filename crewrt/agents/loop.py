@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from crewrt import events
 from crewrt.agents import equipment, prompts
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
     from crewrt.agents.handoffs import Stage
     from crewrt.agents.retrieval import Retrieval
     from crewrt.agents.stints import Stint
-
-T = TypeVar("T")
 
 
 class AgentRun(Step[AgentOutput]):
@@ -90,7 +88,7 @@ class AgentRun(Step[AgentOutput]):
         limit = self.entry.max_execution_time
         return work() if limit is None else self._before(self.run.loop.time() + limit, self.entry, work)
 
-    async def _before(self, deadline: float, whose: "Agent", work: Callable[[], Awaitable[T]]) -> T:
+    async def _before[T](self, deadline: float, whose: "Agent", work: Callable[[], Awaitable[T]]) -> T:
         self._deadlines = [*self._deadlines, timeout := asyncio.timeout_at(deadline)]
         try:
             async with timeout:
@@ -154,7 +152,7 @@ class AgentRun(Step[AgentOutput]):
             if ending := await self._in_stint(self._round if has_rounds else self._demand_answer):
                 return ending
 
-    def _in_stint(self, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+    def _in_stint[T](self, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
         stint = self.stint
         return self._before(stint.deadline, stint.agent, work) if stint and stint.deadline else work()
 

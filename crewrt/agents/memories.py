@@ -17,8 +17,8 @@ SAVE_KIND = "memory"
 
 _kept: "WeakKeyDictionary[Worker, Memory]" = WeakKeyDictionary()
 """What `memory=True` holds for named scopes. It is no part of the definition, and goes when that does."""
-_by_kickoff: "dict[Scope, RunMemory]" = {}
-_saves: "WeakKeyDictionary[Journal, dict[tuple[str, ...], dict[str, None]]]" = WeakKeyDictionary()
+_by_kickoff: dict[Scope, RunMemory] = {}
+_saves: WeakKeyDictionary[Journal, dict[tuple[str, ...], dict[str, None]]] = WeakKeyDictionary()
 
 
 class RunMemory:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import (
     BaseModel,
@@ -20,7 +20,6 @@ from crewrt.pricing import cost_of
 from crewrt.runtime.values import AS_INPUT, FOR_OTHERS
 from crewrt.usage import UsageMetrics
 
-Model = TypeVar("Model", bound=BaseModel)
 StopReason = Literal["answer", "tool_answer", "max_iter", "length", "tool_calls", "skipped"]
 
 
@@ -92,7 +91,7 @@ class Output(BaseModel):
     def usage_metrics(self) -> UsageMetrics:
         return self.token_usage
 
-    def as_model(self, model: type[Model]) -> Model:
+    def as_model[Model: BaseModel](self, model: type[Model]) -> Model:
         """The structured answer as that class, for a type checker to see. `json_dict` is validated into it."""
         if isinstance(self.pydantic, model):
             return self.pydantic

@@ -35,7 +35,7 @@ def persona(agent: "Agent", inputs: Mapping[str, Any] | None) -> list[str]:
     return parts
 
 
-def load_prompt_from(paths: "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]") -> str:
+def load_prompt_from(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> str:
     """The text of a UTF-8 file. Several files are joined, each under its name."""
     if not isinstance(paths, str | os.PathLike):
         return "\n\n".join(f"{Path(path).name}\n----\n{load_prompt_from(path)}" for path in paths)

@@ -28,7 +28,7 @@ class SessionWrites:
         value = [state[key]] if key in state else []
         try:
             self._credit(writer, (at, key, pack(value, key) if self._is_stored else clone(value)))
-        except (CheckpointError, ConfigurationError):
+        except CheckpointError, ConfigurationError:
             self._credit(writer, (at, key, None))
 
     def entries_of(self, step: Recording[Any]) -> list[Entry]:

@@ -3,13 +3,15 @@
 import inspect
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from annotationlib import Format, ForwardRef
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, reduce
 from hashlib import sha256
 from inspect import Parameter
 from operator import or_
+from types import SimpleNamespace
 from typing import Annotated, Any, Literal, get_args, get_type_hints
 from weakref import WeakKeyDictionary
 
@@ -18,6 +20,7 @@ from pydantic.fields import FieldInfo
 
 from crewrt.agents.context import ToolContext
 from crewrt.errors import ConfigurationError
+from crewrt.introspection import annotations_of, signature
 from crewrt.threads import call_user
 
 
@@ -27,7 +30,7 @@ class Signature:
     arguments: type[BaseModel]
 
 
-_signatures: "WeakKeyDictionary[Any, dict[bool, Signature]]" = WeakKeyDictionary()
+_signatures: WeakKeyDictionary[Any, dict[bool, Signature]] = WeakKeyDictionary()
 
 
 def signature_of(function: Callable[..., Any], descriptions: Mapping[str, str] | None = None) -> Signature:
@@ -44,7 +47,7 @@ def signature_of(function: Callable[..., Any], descriptions: Mapping[str, str] |
 async def call_with_leading(function: Callable[..., Any], *args: Any) -> Any:
     """Call user code with as many of the arguments as it takes."""
     with suppress(ValueError):  # some built-ins have no signature
-        kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+        kinds = [parameter.kind for parameter in signature(function).parameters.values()]
         if Parameter.VAR_POSITIONAL not in kinds:
             args = args[: sum(kind <= Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)]
     return await call_user(function, *args)
@@ -52,14 +55,16 @@ async def call_with_leading(function: Callable[..., Any], *args: Any) -> Any:
 
 def context_parameter(function: Callable[..., Any]) -> str | None:
     """The parameter that is typed `ToolContext`, if there is one."""
-    annotations = getattr(_annotated(function), "__annotations__", {})
+    annotations = annotations_of(_annotated(function))
     return next((name for name, hint in annotations.items() if name != "return" and _is_context(hint)), None)
 
 
 def _is_context(hint: Any) -> bool:
-    if isinstance(hint, str):
-        return re.search(r"\bToolContext\b", hint) is not None
-    return hint is ToolContext or ToolContext in get_args(hint)
+    if isinstance(hint, str | ForwardRef):
+        return re.search(r"\bToolContext\b", str(hint)) is not None
+    return hint is ToolContext or any(
+        _is_context(part) for part in get_args(hint) if isinstance(part, type | ForwardRef)
+    )
 
 
 def _annotated(function: Any) -> Any:
@@ -75,9 +80,9 @@ def _inspect(function: Callable[..., Any], descriptions: Mapping[str, str]) -> S
     )
     # What a partial has fixed, and the context, are not the model's to choose.
     hidden = {context_parameter(function), *(function.keywords if isinstance(function, partial) else ())}
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in hidden]
+    parameters = [p for p in signature(function).parameters.values() if p.name not in hidden]
     try:
-        hints = get_type_hints(source, include_extras=True)
+        hints = _hints(source, {p.name for p in parameters})
         fields = {
             p.name: _field(hints.get(p.name, Any), p.default, descriptions.get(p.name) or documented.get(p.name))
             for p in parameters
@@ -97,6 +102,13 @@ def _inspect(function: Callable[..., Any], descriptions: Mapping[str, str]) -> S
             f"The tool {source.__name__!r} is called by keyword. Remove the / from its parameters."
         )
     return Signature(description, model)
+
+
+def _hints(source: Callable[..., Any], names: Set[str]) -> dict[str, Any]:
+    """Raises NameError for a type that these parameters need. Those of the result and the context may be unknown."""
+    hints = get_type_hints(source, include_extras=True, format=Format.FORWARDREF)
+    needed = SimpleNamespace(__annotations__={name: hint for name, hint in hints.items() if name in names})
+    return get_type_hints(needed, include_extras=True)
 
 
 def _read_docstring(text: str) -> tuple[str, dict[str, str]]:

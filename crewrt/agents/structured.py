@@ -4,14 +4,11 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import chain
-from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from crewrt.definition import list_problems
 from crewrt.errors import OutputValidationError
-
-M = TypeVar("M", bound=BaseModel)
 
 MOST_CANDIDATES = 200
 
@@ -23,7 +20,7 @@ _SKETCH = re.compile(r"<|\.\.\.|(?:str|string|text|int|integer|float|number|bool
 _decoder = json.JSONDecoder()
 
 
-def parse_answer(text: str, model: type[M]) -> M:
+def parse_answer[M: BaseModel](text: str, model: type[M]) -> M:
     """Try the whole text, then each JSON value in it, the last one first: a model restates before it answers.
 
     So one that is valid does not count if a later one, with mostly its keys, is not.
@@ -82,7 +79,7 @@ def _values_in(whole: str) -> Iterator[str]:
             position, broken_at = max(error.pos, opening.start() + 1), min(broken_at, opening.start())
             if "delimiter" not in error.msg and _SKETCH.match(text, position):
                 continue
-        except (RecursionError, ValueError):
+        except RecursionError, ValueError:
             break
         if not _is_part(text, broken_at, opening.start()):
             found.append(text[opening.start() : position])

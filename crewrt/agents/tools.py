@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from inspect import isroutine
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypedDict, Unpack, overload
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
@@ -33,9 +33,6 @@ if TYPE_CHECKING:
     ArgumentsSchema = Any  # so that a subclass may narrow the field to its own model
 else:
     ArgumentsSchema = type[BaseModel] | dict[str, Any] | None
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class BaseTool(Definition):
@@ -183,9 +180,11 @@ class StructuredTool(BaseTool):
 
 
 @overload
-def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> "FunctionTool[P, R]": ...
+def tool[**P, R](function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> "FunctionTool[P, R]": ...
 @overload
-def tool(name: str = ..., /, **options: Unpack[ToolOptions]) -> "Callable[[Callable[P, R]], FunctionTool[P, R]]": ...
+def tool[**P, R](
+    name: str = ..., /, **options: Unpack[ToolOptions]
+) -> "Callable[[Callable[P, R]], FunctionTool[P, R]]": ...
 def tool(first: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Make a tool of a function: `@tool`, `@tool("Name")` or `@tool(requires_approval=True)`."""
     if callable(first):

@@ -67,11 +67,11 @@ def chat(target: str, model: str | None, session_id: str | None, store: str | No
 def _next_line() -> str | None:
     try:
         return input("> " if sys.stdin.isatty() else "").strip()
-    except (EOFError, KeyboardInterrupt):
+    except EOFError, KeyboardInterrupt:
         return None
 
 
-async def _reply(stream: "crewrt.RunStream[Any]") -> None:
+async def _reply(stream: crewrt.RunStream[Any]) -> None:
     speaker = None
     async with stream as run:
         async for chunk in run:

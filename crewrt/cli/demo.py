@@ -29,7 +29,7 @@ def demo(topic: str, model: str | None) -> None:
     asyncio.run(_stream(_crew(crewrt.LLM(model, **small)), topic))
 
 
-def _crew(llm: "crewrt.LLM") -> "crewrt.Crew":
+def _crew(llm: crewrt.LLM) -> crewrt.Crew:
     researcher = crewrt.Agent(role="Researcher", goal="Find accurate facts about {topic}", llm=llm)
     writer = crewrt.Agent(role="Writer", goal="Explain {topic} clearly", llm=llm)
     research = crewrt.Task(
@@ -45,7 +45,7 @@ def _crew(llm: "crewrt.LLM") -> "crewrt.Crew":
     return crewrt.Crew(agents=[researcher, writer], tasks=[research, article])
 
 
-async def _stream(crew: "crewrt.Crew", topic: str) -> None:
+async def _stream(crew: crewrt.Crew, topic: str) -> None:
     started, speaker = time.monotonic(), None
     async with crew.stream(inputs={"topic": topic}) as run:
         async for chunk in run:

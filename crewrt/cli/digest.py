@@ -67,7 +67,7 @@ def digest(**options: Any) -> None:
         except KeyboardInterrupt:
             console.write(f"Stopped.\n{_how_to_resume(run, options)}", sys.stderr)
             sys.exit(INTERRUPTED)
-        except (ConfigurationError, CheckpointError, DocumentError):
+        except ConfigurationError, CheckpointError, DocumentError:
             raise
         except CrewrtError as error:
             console.write(f"Error: {error}\n{_how_to_resume(run, options)}", sys.stderr)

@@ -8,16 +8,13 @@ import sys
 import warnings
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
 from crewrt import console
-
-T = TypeVar("T")
 
 FAILED, PAUSED, INTERRUPTED = 1, 3, 130
 
 
-def run_until_stopped(work: Awaitable[T]) -> T:
+def run_until_stopped[T](work: Awaitable[T]) -> T:
     """SIGTERM cancels the work as Ctrl-C does, and either raises `KeyboardInterrupt` once it has stopped."""
 
     async def main() -> T:

@@ -123,7 +123,7 @@ def _as_answer(option: str, value: Any) -> Any:
         case "arguments":
             try:
                 return crewrt.Approve(dict(json.loads(value)))
-            except (ValueError, TypeError):
+            except ValueError, TypeError:
                 raise click.UsageError("--arguments takes a JSON object, as in '{\"cents\": 500}'.") from None
         case "deny":
             return crewrt.Deny(value)

@@ -11,6 +11,7 @@ from crewrt.cli.contents import use_model
 from crewrt.cli.importing import import_target
 from crewrt.definition import did_you_mean
 from crewrt.errors import ConfigurationError
+from crewrt.introspection import signature
 from crewrt.runnable import Runnable
 
 
@@ -144,7 +145,7 @@ def _as_runnable(found: Any, label: str) -> Runnable[Any]:
 
 def _called(build: Any, label: str) -> Any:
     try:
-        inspect.signature(build).bind()
+        signature(build).bind()
     except TypeError as error:
         raise ConfigurationError(
             f"{label} can't be called without arguments ({error}). Name a function that makes it with them."

@@ -63,16 +63,14 @@ class Crew(Worker, CrewRunnable[Streams]):
 
         @overload
         def __init__(
-            self: "Crew[bool]", config: Any = None, *, stream: Literal[False] = False, **fields: Unpack[CrewKeywords]
+            self: Crew[bool], config: Any = None, *, stream: Literal[False] = False, **fields: Unpack[CrewKeywords]
         ) -> None: ...
         @overload
         def __init__(
-            self: "Crew[Literal[True]]", config: Any = None, *, stream: Literal[True], **fields: Unpack[CrewKeywords]
+            self: Crew[Literal[True]], config: Any = None, *, stream: Literal[True], **fields: Unpack[CrewKeywords]
         ) -> None: ...
         @overload
-        def __init__(
-            self: "Crew[bool]", config: Any = None, *, stream: bool, **fields: Unpack[CrewKeywords]
-        ) -> None: ...
+        def __init__(self: Crew[bool], config: Any = None, *, stream: bool, **fields: Unpack[CrewKeywords]) -> None: ...
         def __init__(self, config: Any = None, **fields: Any) -> None: ...
 
     @model_validator(mode="after")
@@ -221,7 +219,7 @@ class Crew(Worker, CrewRunnable[Streams]):
         titles = ", ".join(f"{index}: {task.title!r}" for index, task in enumerate(self.tasks))
         raise ConfigurationError(f"Crew {self.name!r} has no task {wanted!r}. Its tasks are {titles}.")
 
-    async def _only_run(self, checkpoint: "state.CheckpointConfig") -> str:
+    async def _only_run(self, checkpoint: state.CheckpointConfig) -> str:
         runs = await checkpoint.list_runs(name=self.name)
         ids = [run.run_id for run in runs if run.kind == self.run_kind and run.parent_id is None]
         if len(ids) != 1:  # on a shared crew "the latest" may be another user's

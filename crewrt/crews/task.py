@@ -28,7 +28,7 @@ class Task(Guarded):
     agent: InstanceOf[Agent] | None = Field(default=None, repr=False)
     tools: Tools = []
     """They replace the agent's tools for this task."""
-    context: "list[InstanceOf[Task]] | None" = Field(default=None, repr=False)
+    context: list[InstanceOf[Task]] | None = Field(default=None, repr=False)
     """The tasks whose results it is given. Left out, that is all earlier tasks; `[]` or None is none."""
     async_execution: bool = False
     """It overlaps with the async tasks next to it."""

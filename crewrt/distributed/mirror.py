@@ -18,25 +18,25 @@ class Mirror(Feed):
     order: Order
     created_at = 0.0
 
-    def __init__(self, mirrors: "Mirrors", run_id: str, *, with_events: bool) -> None:
+    def __init__(self, mirrors: Mirrors, run_id: str, *, with_events: bool) -> None:
         super().__init__(detailed=False)
         self._mirrors, self.run_id, self.with_events = mirrors, run_id, with_events
         self.ending, self.usage = Ending("running"), UsageMetrics()
         self.exists = False
 
-    def change(self) -> "asyncio.Future[None]":
+    def change(self) -> asyncio.Future[None]:
         self._mirrors.watch.add(self.run_id, self)
         return super().change()
 
     def let_go(self) -> None:
         self._mirrors.watch.discard(self.run_id, self)
 
-    async def load(self) -> "Mirror":
+    async def load(self) -> Mirror:
         if self.run_id.isprintable():
             await self._mirrors.refresh([self])
         return self.check()
 
-    def check(self) -> "Mirror":
+    def check(self) -> Mirror:
         if not self.exists:
             raise RunNotFoundError(f"No run {self.run_id!r} has been submitted to this fleet, or it was deleted.")
         return self

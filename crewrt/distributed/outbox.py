@@ -19,14 +19,14 @@ DISPLACED = "The run was cancelled, or taken over by another worker."
 class Outbox(Feed):
     """It keeps only what has yet to be written."""
 
-    def __init__(self, courier: "Courier", run_id: str, attempt: int, last_id: int, *, detailed: bool) -> None:
+    def __init__(self, courier: Courier, run_id: str, attempt: int, last_id: int, *, detailed: bool) -> None:
         super().__init__(detailed=detailed, last_id=last_id)
         self._courier, self.run_id, self.attempt, self.written_id = courier, run_id, attempt, last_id
         self.ending: tuple[str | None, str | None] = None, None
         self.outcome: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
         """Done once the ending is written, or with the error that has stopped the writing."""
 
-    def hear(self, event: "events.BaseEvent") -> None:
+    def hear(self, event: events.BaseEvent) -> None:
         super().hear(event)
         self.prompts.clear()
 

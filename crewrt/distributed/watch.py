@@ -5,18 +5,16 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from crewrt.logs import logger
 from crewrt.postgres import Connection, Database
-
-T = TypeVar("T")
 
 POLL_SECONDS = 2.0
 """A notification is lost with its connection, so all are also looked at this often."""
 
 
-class Watch(Generic[T]):
+class Watch[T]:
     def __init__(self, database: Database, channel: str, refresh: Callable[[list[T]], Awaitable[None]]) -> None:
         self._database, self._channel, self._refresh = database, channel, refresh
         self._watched: dict[str, set[T]] = {}

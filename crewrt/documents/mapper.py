@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, TypedDict, TypeVar, Unpack
+from typing import Annotated, Any, ClassVar, TypedDict, Unpack
 
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf
 
@@ -22,7 +22,6 @@ from crewrt.runtime.journal import Journal
 from crewrt.runtime.scope import host_scope
 from crewrt.threads import in_thread
 
-T = TypeVar("T")
 Structure = type[BaseModel] | Mapping[str, Any] | None
 Callback = Callable[[ReduceState, Any], Any]
 
@@ -93,7 +92,7 @@ class MapLLM(Definition):
 
     def mapping(
         self, prompt: str | None = None, *, template: str | Template | None = None, response_format: Structure = None
-    ) -> "Job[MapOutput]":
+    ) -> Job[MapOutput]:
         """`map` as something to run, with `kickoff`, `kickoff_sync`, `stream` and `resume`."""
         return Job(self, Map, _digest_prompt(prompt, template), model=as_model(response_format))
 
@@ -107,7 +106,7 @@ class MapLLM(Definition):
         initial: Any = "",
         max_iterations: int | None = None,
         response_format: Structure = None,
-    ) -> "Job[ReduceOutput]":
+    ) -> Job[ReduceOutput]:
         """`reduce` as something to run."""
         if max_iterations is not None and max_iterations < 1:
             raise ConfigurationError("max_iterations must be at least 1.")
@@ -124,7 +123,7 @@ class MapLLM(Definition):
 
 
 @dataclass(eq=False, repr=False)
-class Job(Runnable[T]):
+class Job[T](Runnable[T]):
     run_kind: ClassVar[str] = "document"
     accepted_options: ClassVar[frozenset[str]] = frozenset({"run_id", "context", "budget", "human_input_provider"})
 

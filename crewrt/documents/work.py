@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Set
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import fields, is_dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 from pydantic_core import to_json
@@ -28,10 +28,8 @@ from crewrt.usage import total_usage
 if TYPE_CHECKING:
     from crewrt.documents.mapper import Job
 
-T = TypeVar("T")
 
-
-class Work(Step[T]):
+class Work[T](Step[T]):
     _upcoming: Chunk | None
     """Reading one chunk ahead tells which is the last."""
     _fingerprint: str | None = None

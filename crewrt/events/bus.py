@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from crewrt import events
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from crewrt.events.base import BaseEvent
     from crewrt.runtime.run import Run
 
-E = TypeVar("E", bound="BaseEvent")
-F = TypeVar("F", bound=Callable[..., Any])
 
 HANDLER_PATIENCE = 1.0
 """Seconds that a finished run waits for its handlers before it returns anyway."""
@@ -31,7 +29,7 @@ class Audience:
 
     __slots__ = ("_async_lane", "_context", "_places", "_scoped", "_shared", "_sync_lane")
 
-    def __init__(self, bus: "EventBus") -> None:
+    def __init__(self, bus: EventBus) -> None:
         self._shared = bus._shared
         self._scoped = bus._scopes.get()
         self._context: Context = copy_context()
@@ -73,7 +71,7 @@ class Audience:
         return self._async_lane
 
 
-def _busy_lanes() -> "set[asyncio.Task[None]]":
+def _busy_lanes() -> set[asyncio.Task[None]]:
     return loop_resources().get(_busy_lanes, set)
 
 
@@ -83,7 +81,7 @@ class EventBus:
         self._scopes: ContextVar[tuple[Registry, ...]] = ContextVar("crewrt_handler_scopes", default=())
         self._runs: dict[Run, None] = {}
 
-    def on(self, *classes: "type[BaseEvent]") -> Callable[[F], F]:
+    def on[F: Callable[..., Any]](self, *classes: "type[BaseEvent]") -> Callable[[F], F]:
         """Register a sync or async `handler(event)` or `handler(source, event)` for these classes and subclasses."""
         classes = _event_classes(classes)
 
@@ -113,7 +111,9 @@ class EventBus:
             registry.clear()
             self._scopes.set(outer)
 
-    def subscribe(self, *classes: type[E], run_id: str | None = None, buffer: int = BACKLOG) -> Subscription[E]:
+    def subscribe[E: "BaseEvent"](
+        self, *classes: type[E], run_id: str | None = None, buffer: int = BACKLOG
+    ) -> Subscription[E]:
         """Use as `async with event_bus.subscribe(...) as events: async for event in events`."""
         if buffer < 1:
             raise ValueError("A subscription's buffer must hold at least one event.")

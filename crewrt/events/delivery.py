@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from dataclasses import dataclass, field
-from inspect import Parameter, isawaitable, iscoroutinefunction, signature
+from inspect import Parameter, isawaitable, iscoroutinefunction
 from itertools import count, product
 from typing import TYPE_CHECKING, Any
 
+from crewrt.introspection import signature
 from crewrt.logs import logger
 from crewrt.threads import in_thread
 
@@ -45,7 +46,7 @@ Delivery = tuple[Sequence[Handler], object, Sequence["BaseEvent"], Context]
 class Lane:
     """Calls handlers one at a time, in the order of their events. It has a task only while it has work."""
 
-    def __init__(self, busy: "set[asyncio.Task[None]]", *, threaded: bool) -> None:
+    def __init__(self, busy: set[asyncio.Task[None]], *, threaded: bool) -> None:
         self._busy = busy
         self._threaded = threaded
         self._queue: list[Delivery] = []

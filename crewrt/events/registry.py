@@ -19,7 +19,7 @@ class Receivers:
     threaded: tuple[Handler, ...]
     immediate: tuple[Callable[[Any], None], ...]
 
-    def __add__(self, other: "Receivers") -> "Receivers":
+    def __add__(self, other: Receivers) -> Receivers:
         return Receivers(self.awaited + other.awaited, self.threaded + other.threaded, self.immediate + other.immediate)
 
 

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Self
 
 from crewrt.events.delivery import next_order
 from crewrt.threads import running_loop
@@ -12,13 +12,11 @@ from crewrt.threads import running_loop
 if TYPE_CHECKING:
     from crewrt.events.base import BaseEvent, LaggedEvent
 
-E = TypeVar("E", bound="BaseEvent")
 
-
-class Subscription(Generic[E]):
+class Subscription[E: "BaseEvent"]:
     """Iterates over events while its `async with` block is open. It loses the oldest ones when it falls behind."""
 
-    def __init__(self, run_id: str | None, buffer: int, connect: "Callable[[Self], Callable[[], None]]") -> None:
+    def __init__(self, run_id: str | None, buffer: int, connect: Callable[[Self], Callable[[], None]]) -> None:
         self.order = next_order()
         self._run_id = run_id
         self._connect = connect

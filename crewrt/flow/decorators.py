@@ -3,11 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from crewrt.errors import ConfigurationError
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +28,7 @@ class FeedbackSettings:
     provider: Any = None
 
 
-def mark(function: F, **marks: Any) -> F:
+def mark[F: Callable[..., Any]](function: F, **marks: Any) -> F:
     """Decorators only leave marks, so they stack in any order and the method stays an ordinary one."""
     conditions = [each["condition"] for each in (marks_of(function), marks) if "condition" in each]
     if len({getattr(each, "__name__", each) for each in conditions}) > 1:
@@ -44,19 +42,19 @@ def marks_of(value: Any) -> dict[str, Any]:
     return marks if isinstance(marks, dict) else {}
 
 
-def start(condition: Trigger | None = None) -> Callable[[F], F]:
+def start[F: Callable[..., Any]](condition: Trigger | None = None) -> Callable[[F], F]:
     """Run at kickoff. With a condition, run when it is met, and at kickoff only if no start is without one."""
     checked = {} if condition is None else {"condition": _checked(condition)}
     return lambda function: mark(function, start=True, **checked)
 
 
-def listen(condition: Trigger) -> Callable[[F], F]:
+def listen[F: Callable[..., Any]](condition: Trigger) -> Callable[[F], F]:
     """Run when the condition is met. A parameter gets the result that met it."""
     checked = _checked(condition)
     return lambda function: mark(function, condition=checked)
 
 
-def router(condition: Trigger | None = None) -> Callable[[F], F]:
+def router[F: Callable[..., Any]](condition: Trigger | None = None) -> Callable[[F], F]:
     """Like `listen`, and the label that it returns triggers those who listen to that label."""
     checked = {} if condition is None else {"condition": _checked(condition)}
     return lambda function: mark(function, router=True, **checked)
@@ -72,7 +70,7 @@ def and_(*triggers: Trigger) -> Join:
     return _join("and", triggers)
 
 
-def human_feedback(
+def human_feedback[F: Callable[..., Any]](
     message: str,
     emit: Sequence[str | Enum] | None = None,
     llm: Any = None,

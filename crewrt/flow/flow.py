@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack, get_args, get_origin
 from uuid import UUID, uuid4
 
 from pydantic import BaseModel, create_model
@@ -37,18 +37,12 @@ from crewrt.threads import in_thread, running_loop
 from crewrt.usage import Charge, UsageMetrics, total_usage
 
 if TYPE_CHECKING:
-    import typing_extensions
-
     from crewrt.flow.people import HumanFeedbackResult, PendingFeedbackContext
-
-    S = typing_extensions.TypeVar("S", default=dict[str, Any])
-else:
-    S = TypeVar("S")
 
 _SETTINGS = ("verbose", "budget", "max_method_calls", "input_provider", "human_input_provider", "confirmation_handler")
 
 
-class Flow(Runnable[Any], Generic[S]):
+class Flow[S = dict[str, Any]](Runnable[Any]):
     """Subclass `Flow`, or `Flow[Model]` for a typed state. An instance is one run, so make one for each.
 
     Each setting may be a class attribute or a keyword. Other keywords are first values of the state.
@@ -270,7 +264,7 @@ class Flow(Runnable[Any], Generic[S]):
         names = ("execution_trace", "human_feedback_history", "input_history")
         self._history = History(*(unpack(data[name]) for name in names))
 
-    def plot(self, filename: "str | os.PathLike[str]" = "flow.html") -> Path:
+    def plot(self, filename: str | os.PathLike[str] = "flow.html") -> Path:
         """Write the graph as one HTML file that works offline."""
         from crewrt.flow.plot import to_html
 
@@ -387,7 +381,7 @@ class Flow(Runnable[Any], Generic[S]):
         return step
 
 
-def get_flow_structure(flow: "Flow[Any] | type[Flow[Any]]") -> dict[str, Any]:
+def get_flow_structure(flow: Flow[Any] | type[Flow[Any]]) -> dict[str, Any]:
     """The methods as `nodes`, and what triggers what as `edges`."""
     return flow._graph.structure()
 
@@ -410,7 +404,7 @@ def _own_containers(value: Any) -> Any:
     return copy(value) if isinstance(value, set | deque) else value
 
 
-def _model_of(cls: "type[Flow[Any]]") -> type[BaseModel] | None:
+def _model_of(cls: type[Flow[Any]]) -> type[BaseModel] | None:
     initial = vars(cls).get("initial_state")
     bases = [base for base in vars(cls).get("__orig_bases__", ()) if issubclass(get_origin(base) or object, Flow)]
     candidates = [*(argument for base in bases for argument in get_args(base)), initial, type(initial)]

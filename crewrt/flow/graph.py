@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, TypeAliasType, get_args, get_origin
 
 from crewrt.definition import did_you_mean, warn_user
 from crewrt.errors import ConfigurationError
 from crewrt.flow.decorators import FeedbackSettings, Join, label_of, marks_of
+from crewrt.introspection import annotations_of, signature
 
 Condition = str | Join
 
@@ -30,7 +31,7 @@ class Method:
 
     def __post_init__(self) -> None:
         self.is_async = inspect.iscoroutinefunction(self.function)
-        after_self = list(inspect.signature(self.function).parameters.values())[1:]
+        after_self = list(signature(self.function).parameters.values())[1:]
         self.parameter = next((p.name for p in after_self if p.kind <= p.VAR_POSITIONAL), None)
         if inspect.isasyncgenfunction(self.function) or inspect.isgeneratorfunction(self.function):
             raise ConfigurationError(f"The flow method {self.name} yields, but it has one result. Return it instead.")
@@ -182,7 +183,8 @@ def _can_be_met(condition: Condition | None, fired: set[str]) -> bool:
 
 
 def _declared_labels(function: Callable[..., Any]) -> list[str] | None:
-    hint = function.__annotations__.get("return")
+    hint = annotations_of(function).get("return")
+    hint = hint.__value__ if isinstance(hint, TypeAliasType) else hint
     if isinstance(hint, type) and issubclass(hint, Enum):
         return [str(label_of(member)) for member in hint]
     return [str(label_of(label)) for label in get_args(hint)] if get_origin(hint) is Literal else None
@@ -194,7 +196,7 @@ def _returned_labels(function: Callable[..., Any]) -> list[str] | None:
         return None
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, SyntaxError, TypeError):
+    except OSError, SyntaxError, TypeError:
         return None
     if not isinstance(tree.body[0], ast.FunctionDef | ast.AsyncFunctionDef) or function.__name__ == "<lambda>":
         return None

@@ -67,13 +67,13 @@ class InnerWrites:
         elif task := asyncio.current_task():
             self.follow(task, scope)
 
-    def follow(self, task: "asyncio.Task[Any]", scope: Scope) -> None:
+    def follow(self, task: asyncio.Task[Any], scope: Scope) -> None:
         """It may hold a part of the state across an await, as in `self.state.items.append(await fetch())`."""
         is_new, self._followed[task] = task not in self._followed, scope
         if is_new:
             task.get_loop().call_soon_threadsafe(follow, task, partial(self._wake, task), self._rest)
 
-    def _wake(self, task: "asyncio.Task[Any]") -> bool:
+    def _wake(self, task: asyncio.Task[Any]) -> bool:
         if not (scope := self._followed[task]).is_open or task.done():
             del self._followed[task]
             return False

@@ -10,9 +10,6 @@ from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from itertools import accumulate, pairwise
 from statistics import fmean
-from typing import TypeVar
-
-N = TypeVar("N", bound=Hashable)
 
 MARGIN = 24
 _SWEEPS = 12
@@ -31,11 +28,11 @@ class Slot:
     """Kept free on its right."""
     x: float = 0
     y: float = 0
-    above: list["Slot"] = field(default_factory=list, repr=False)
-    below: list["Slot"] = field(default_factory=list, repr=False)
+    above: list[Slot] = field(default_factory=list, repr=False)
+    below: list[Slot] = field(default_factory=list, repr=False)
 
 
-def levels(nodes: Sequence[N], edges: Iterable[tuple[N, N]], starts: Sequence[N]) -> dict[N, int]:
+def levels[N: Hashable](nodes: Sequence[N], edges: Iterable[tuple[N, N]], starts: Sequence[N]) -> dict[N, int]:
     """Give each node a level, such that only the edges that close a cycle point up."""
     after: dict[N, list[N]] = {node: [] for node in nodes}
     for source, target in edges:
@@ -55,7 +52,7 @@ def levels(nodes: Sequence[N], edges: Iterable[tuple[N, N]], starts: Sequence[N]
     return level
 
 
-def _depth_first_order(after: dict[N, list[N]], roots: list[N]) -> list[N]:
+def _depth_first_order[N: Hashable](after: dict[N, list[N]], roots: list[N]) -> list[N]:
     seen: set[N] = set()
     finished = []
     stack: list[tuple[N | None, list[N]]] = [(None, roots[::-1])]

@@ -50,7 +50,7 @@ class Completion:
         return record | {name: value for name, value in optional.items() if value or value == ""}
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Completion":
+    def from_record(cls, record: dict[str, Any]) -> Completion:
         changes = unpack_changes(record.get("changes", ()))
         unpacked = {"output": unpack(record["output"]), "inputs": unpack(record.get("inputs", [])), "changes": changes}
         return cls(**{**record, **unpacked})
@@ -189,5 +189,5 @@ class MethodRun(Step[Completion]):
     def emit_paused(self) -> None:
         self._emit(events.MethodExecutionPausedEvent)
 
-    def _emit(self, cls: "type[events.BaseEvent]", **fields: Any) -> None:
+    def _emit(self, cls: type[events.BaseEvent], **fields: Any) -> None:
         self.emit(cls, flow_name=self.kickoff.label, method_name=self.label, **fields)

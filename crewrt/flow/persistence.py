@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from crewrt import state as stores
 from crewrt.errors import RunConflictError, RunNotFoundError
-from crewrt.flow.decorators import F, mark
+from crewrt.flow.decorators import mark
 from crewrt.resources import lock_for
 from crewrt.state.store import DocumentWrite, Store
 
@@ -23,9 +23,11 @@ LONGEST_POLL = 0.1
 
 
 @overload
-def persist(persistence: F) -> F: ...
+def persist[F: Callable[..., Any]](persistence: F) -> F: ...
 @overload
-def persist(persistence: "stores.CheckpointConfig | bool | None" = None, verbose: bool = False) -> Callable[[F], F]: ...
+def persist[F: Callable[..., Any]](
+    persistence: stores.CheckpointConfig | bool | None = None, verbose: bool = False
+) -> Callable[[F], F]: ...
 def persist(persistence: Any = None, verbose: bool = False) -> Any:
     """Save a flow's runs, in `.checkpoints` or the given store. On a method it applies to the whole flow too."""
     if isinstance(persistence, type) or inspect.isfunction(persistence):  # written without parentheses
@@ -41,11 +43,11 @@ def persist(persistence: Any = None, verbose: bool = False) -> Any:
     return apply
 
 
-def JsonFlowPersistence(location: "str | os.PathLike[str] | None" = None) -> "stores.CheckpointConfig":
+def JsonFlowPersistence(location: str | os.PathLike[str] | None = None) -> stores.CheckpointConfig:
     return stores.CheckpointConfig(location, provider=stores.JsonProvider())
 
 
-def SQLiteFlowPersistence(db_path: "str | os.PathLike[str] | None" = None) -> "stores.CheckpointConfig":
+def SQLiteFlowPersistence(db_path: str | os.PathLike[str] | None = None) -> stores.CheckpointConfig:
     return stores.CheckpointConfig(db_path)
 
 

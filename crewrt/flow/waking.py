@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def follow(task: "asyncio.Task[Any]", before: Callable[[], bool], after: Callable[[], None]) -> None:
+def follow(task: asyncio.Task[Any], before: Callable[[], bool], after: Callable[[], None]) -> None:
     """Call the two around each stretch that the task runs, until `before` says no. Call it while the task waits.
 
     asyncio has no hook for that, so they join the queue of the future that it waits for.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from crewrt.errors import ConfigurationError
@@ -24,7 +24,6 @@ from crewrt.threads import in_thread, running_loop
 if TYPE_CHECKING:
     from crewrt.knowledge.vectors import Vectors
 
-T = TypeVar("T")
 
 BATCH = 96
 LONGEST_EMBEDDED = 6000
@@ -124,7 +123,7 @@ class Index:
                 self._vectors = await self.write(lambda db: module.Vectors(db, embedder.name, probe))
         return self._vectors
 
-    def write(self, change: Callable[[Tables], T]) -> Write[T]:
+    def write[T](self, change: Callable[[Tables], T]) -> Write[T]:
         """Make a change in one transaction: on a loop it is queued for a thread, and elsewhere made at once."""
         done: Future[T] = Future()
         done.set_running_or_notify_cancel()  # a waiter that is cancelled does not take the change back
@@ -148,7 +147,7 @@ class Index:
                 else:
                     done.set_result(result)
 
-    async def _read(self, look: Callable[[Tables], T]) -> T:
+    async def _read[T](self, look: Callable[[Tables], T]) -> T:
         def read() -> T:
             self._flush()
             return self._storage.transact(look)

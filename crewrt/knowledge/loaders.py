@@ -66,7 +66,7 @@ class Loader(Definition):
         """A hash of the content and of how it is cut."""
         return hash_of(self._content_hash(), self.by, self._size, self.overlap, self.max_characters)
 
-    def chunks(self) -> Generator[Chunk, None, None]:
+    def chunks(self) -> Generator[Chunk]:
         lines = self._lines(min(LONGEST_PIECE, self.max_characters))
         if self.by in ("tokens", "characters"):
             spans = measured(lines, self.by, self._size, self.overlap)
@@ -77,7 +77,7 @@ class Loader(Definition):
             if not text.isspace():
                 yield Chunk(text, span("page" if self._is_paged else "line", first, last))
 
-    def _chunks_to_keep(self) -> Generator[Chunk, None, None]:
+    def _chunks_to_keep(self) -> Generator[Chunk]:
         """`chunks()` for a reader that may never come back: no file is open between two of them."""
         return self.chunks()
 
@@ -132,7 +132,7 @@ class FileLoader(Loader):
             with open_text(self.path, self._keeps_open) as file:
                 yield from lines_of(file, longest, self._is_paged)
 
-    def _chunks_to_keep(self) -> Generator[Chunk, None, None]:
+    def _chunks_to_keep(self) -> Generator[Chunk]:
         twin = self.model_copy()
         twin._keeps_open = False
         return twin.chunks()

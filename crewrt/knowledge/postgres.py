@@ -4,14 +4,11 @@ import os
 import threading
 import uuid
 from collections.abc import Callable, Iterable
-from typing import Generic, TypeVar
 
 from crewrt.knowledge.postgres_link import Link, Pool
 from crewrt.knowledge.postgres_tables import PostgresTables
 from crewrt.knowledge.store import Entry, Tables
 from crewrt.postgres import Database, check_driver
-
-T = TypeVar("T")
 
 # What users wrote is bytea, as text refuses NUL. Names are indexed by their hash, as a B-tree refuses long ones.
 MIGRATIONS = [
@@ -96,7 +93,7 @@ class PostgresStorage:
         self._pool = Pool.at(url)  # now, since its thread could not be started at exit
         self._url, self.lock = url, threading.RLock()
 
-    def transact(self, work: Callable[[Tables], T], *, write: bool = False) -> T:
+    def transact[T](self, work: Callable[[Tables], T], *, write: bool = False) -> T:
         if self._pool.process.pid != os.getpid():
             self._pool = Pool.at(self._url)
         try:
@@ -105,7 +102,7 @@ class PostgresStorage:
             raise failure.error from None
 
 
-class _Attempts(Generic[T]):
+class _Attempts[T]:
     """What the attempts at one transaction share."""
 
     def __init__(self, work: Callable[[Tables], T], write: bool) -> None:

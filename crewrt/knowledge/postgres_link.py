@@ -13,11 +13,9 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextvars import Context
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from crewrt.postgres import Connection, Database
-
-T = TypeVar("T")
 
 # Which plan is best depends on how common a term is, and each statement has an index, whatever stale statistics say.
 # A worker that freezes while it writes is cut off, so that the others get its scope.
@@ -46,7 +44,7 @@ class _Process:
         threading.Thread(target=self.loop.run_forever, name="crewrt postgres", daemon=True).start()
         atexit.register(self._close_all)  # which comes after the threads that write have ended
 
-    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def start[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
         # In an empty context, or a pooled connection would keep its first user's run alive.
         return Context().run(asyncio.run_coroutine_threadsafe, work, self.loop)
 
@@ -73,7 +71,7 @@ class Link:
     def __init__(self, process: _Process, connection: Connection) -> None:
         self._process, self._connection = process, connection
 
-    def call(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+    def call[T](self, work: Callable[[Connection], Awaitable[T]]) -> T:
         async def on_loop() -> T:
             return await work(self._connection)
 
@@ -99,12 +97,12 @@ class Pool:
         weakref.finalize(self, process.close, self._database).atexit = False
 
     @staticmethod
-    def at(url: str) -> "Pool":
+    def at(url: str) -> Pool:
         with _opening:
             process = _processes.get(os.getpid()) or _processes.setdefault(os.getpid(), _Process())
             return process.pools.get(url) or process.pools.setdefault(url, Pool(process, url))
 
-    def transact(self, prepare: Callable[[Database], Awaitable[None]], work: Callable[[Link], T], write: bool) -> T:
+    def transact[T](self, prepare: Callable[[Database], Awaitable[None]], work: Callable[[Link], T], write: bool) -> T:
         """Do `work` in this thread, and again if the connection is lost. A reader sees one moment throughout."""
         turns: SimpleQueue[tuple[Link, Future[T]] | None] = SimpleQueue()
 

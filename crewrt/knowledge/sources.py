@@ -213,7 +213,7 @@ def _find(given: Path) -> tuple[str, os.stat_result]:
         try:
             if stat.S_ISREG((status := os.stat(place)).st_mode):
                 return place, status
-        except (FileNotFoundError, NotADirectoryError, ValueError):
+        except FileNotFoundError, NotADirectoryError, ValueError:
             continue
         except OSError as error:
             raise DocumentError(f"{place} can't be read: {error.strerror}.") from None

@@ -8,13 +8,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 from crewrt.errors import ConfigurationError, CrewrtError
 from crewrt.knowledge.sqlite_tables import SqliteTables
 from crewrt.knowledge.store import Tables
-
-T = TypeVar("T")
 
 FORMAT = 1
 _APPLICATION = 0x63727472
@@ -43,7 +40,7 @@ class SqliteStorage:
         self._connection: sqlite3.Connection | None = None
         self._pid = 0
 
-    def transact(self, work: Callable[[Tables], T], *, write: bool = False) -> T:
+    def transact[T](self, work: Callable[[Tables], T], *, write: bool = False) -> T:
         with self.lock:
             try:
                 with _transaction(self._connected(), write) as db:

@@ -73,7 +73,7 @@ class SqliteTables:
     def scrub(self) -> None:
         self.needs_scrub = True
 
-    def matcher(self, scope: int, tags: Sequence[str]) -> "SqliteMatcher":
+    def matcher(self, scope: int, tags: Sequence[str]) -> SqliteMatcher:
         return SqliteMatcher(self.db, scope, tags)
 
     def embedders(self, name: str) -> list[StoredEmbedder]:

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
-
-T = TypeVar("T")
+from typing import Any, Protocol
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,5 +111,5 @@ class Storage(Protocol):
     def lock(self) -> AbstractContextManager[Any]:
         """Re-entrant. Whoever writes holds it."""
 
-    def transact(self, work: Callable[[Tables], T], *, write: bool = False) -> T:
+    def transact[T](self, work: Callable[[Tables], T], *, write: bool = False) -> T:
         """Block until it is done, whole or not at all. `work` may be called again, but takes effect once."""

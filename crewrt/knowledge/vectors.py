@@ -31,7 +31,7 @@ def as_matrix(given: Any, count: int, who: str, width: int | None = None) -> Mat
     """Rows of length one."""
     try:
         matrix = np.asarray(given, dtype="<f4")
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         matrix = np.empty(0, "<f4")
     if matrix.ndim != 2 or len(matrix) != count or not matrix.size or not np.isfinite(matrix).all():
         raise ConfigurationError(

@@ -6,11 +6,9 @@ from collections import deque
 from collections.abc import Coroutine, Generator
 from concurrent.futures import Future
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from crewrt.logs import standard_logger
-
-T = TypeVar("T")
 
 
 class SharedLock:
@@ -47,10 +45,10 @@ class SharedLock:
             self._is_held = False
 
 
-class Write(Coroutine[Any, Any, T]):
+class Write[T](Coroutine[Any, Any, T]):
     """A change that is made whether or not it is awaited. Awaiting it gives its result, or its error."""
 
-    def __init__(self, *parts: "Future[Any]") -> None:
+    def __init__(self, *parts: Future[Any]) -> None:
         self.parts = parts
 
     async def _result(self) -> Any:
@@ -74,7 +72,7 @@ class Write(Coroutine[Any, Any, T]):
         self._waiting.close()
 
 
-def report_failure(write: "Future[Any]") -> None:
+def report_failure(write: Future[Any]) -> None:
     """Log the error, since the write may never be awaited."""
     if error := write.exception():
         standard_logger.error("A change to memory or knowledge was not stored: %s", error)

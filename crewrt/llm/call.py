@@ -329,7 +329,7 @@ class ModelCall(Step[Reply]):
         shown = "".join(self._received or ()) if self._live else ""
         self._emit(events.LLMCallCancelledEvent, partial_text=shown, usage=total_usage(self.charges))
 
-    def _emit(self, cls: "type[events.BaseEvent]", **fields: Any) -> None:
+    def _emit(self, cls: type[events.BaseEvent], **fields: Any) -> None:
         self.emit(cls, model=self.label, call_id=self.call_id, **fields)
 
 

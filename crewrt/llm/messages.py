@@ -112,7 +112,7 @@ class Schema:
     parameters: dict[str, Any]
     _derived: dict[Callable[..., Any], Any] = field(default_factory=dict, repr=False)
 
-    def derive(self, convert: Callable[["Schema"], Any]) -> Any:
+    def derive(self, convert: Callable[[Schema], Any]) -> Any:
         """`convert(self)`, worked out once."""
         if convert not in self._derived:
             self._derived[convert] = convert(self)

@@ -92,7 +92,7 @@ class LLM(Definition):
 
     @field_validator("fallbacks")
     @classmethod
-    def _as_models(cls, given: Sequence[Any], info: ValidationInfo) -> list["LLM"]:
+    def _as_models(cls, given: Sequence[Any], info: ValidationInfo) -> list[LLM]:
         inherited = {name: info.data[name] for name in _INHERITED if name in info.data}
         return [
             LLM(one, **inherited) if isinstance(one, str) and one not in registry.registered else as_llm(one)
@@ -159,12 +159,12 @@ class LLM(Definition):
             names
         )
 
-    def resolved(self) -> "LLM":
+    def resolved(self) -> LLM:
         """The model to ask: this one, unless its name is registered as another."""
         return self if registry.registered.get(self.model, self) is self else self._as_registered
 
     @cached_property
-    def _as_registered(self) -> "LLM":
+    def _as_registered(self) -> LLM:
         """Settings that were given here win. None leaves a setting open, unless it turns one off."""
         named = as_llm(registry.registered[self.model])
         given = {name: getattr(self, name) for name in self.model_fields_set - {"model"}}
@@ -177,7 +177,7 @@ class LLM(Definition):
             vars(variant)["quota"] = named.quota
         return variant
 
-    def successors(self) -> list["LLM"]:
+    def successors(self) -> list[LLM]:
         """The fallbacks, each followed by its own, and each once."""
         found: list[LLM] = []
         pending = list(self.fallbacks)

@@ -89,7 +89,7 @@ class RateLimiter:
             slot.wake = None
         return len(waiting) < before
 
-    def __deepcopy__(self, memo: object) -> "RateLimiter":
+    def __deepcopy__(self, memo: object) -> RateLimiter:
         return self
 
 

@@ -17,7 +17,7 @@ class _WithoutTitles(GenerateJsonSchema):
         return False  # a title only repeats the field's name, and costs tokens
 
 
-_schemas: "WeakKeyDictionary[type[BaseModel], Schema]" = WeakKeyDictionary()
+_schemas: WeakKeyDictionary[type[BaseModel], Schema] = WeakKeyDictionary()
 
 
 def schema_of(model: type[BaseModel]) -> Schema:

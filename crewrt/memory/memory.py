@@ -45,13 +45,13 @@ class MemoryScope:
     Changes take effect whether or not they are awaited.
     """
 
-    def __init__(self, memory: "MemoryScope", name: str | int | UUID) -> None:
+    def __init__(self, memory: MemoryScope, name: str | int | UUID) -> None:
         if isinstance(name, bool) or not isinstance(name, str | int | UUID) or not str(name).strip():
             raise ConfigurationError(f"A memory scope is named by text or a number, such as a user id, not {name!r}.")
         self._index: Index = memory._index
         self._key: str = f"{memory._key}{quote(str(name), safe='', errors='surrogatepass')}/"
 
-    def scope(self, name: str | int | UUID) -> "MemoryScope":
+    def scope(self, name: str | int | UUID) -> MemoryScope:
         return MemoryScope(self, name)
 
     def remember(

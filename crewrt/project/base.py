@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from crewrt.agents.agent import Agent
 from crewrt.crews.task import Task
@@ -17,8 +17,6 @@ from crewrt.project.config import Config
 from crewrt.project.environment import load_env
 from crewrt.project.files import Document, find_yaml, read_yaml
 from crewrt.project.members import attributes_of, members_of
-
-C = TypeVar("C", bound=type)
 
 _CONFIGS: dict[str, type[Agent | Task]] = {"agents_config": Agent, "tasks_config": Task}
 
@@ -38,7 +36,7 @@ class CrewProject:
         _set_up(cls)
 
 
-def CrewBase(cls: C) -> C:
+def CrewBase[C: type](cls: C) -> C:
     """Make a project of the class and of its subclasses."""
     if not is_project(cls):
         own, decorated = vars(cls).get("__init_subclass__"), cls

@@ -20,7 +20,7 @@ def yaml_folder(folder: Path) -> Path | None:
     return next((at for at in places if find_yaml(at / "agents.yaml") or find_yaml(at / "tasks.yaml")), None)
 
 
-def project_from_yaml(folder: "str | os.PathLike[str]") -> Crew:
+def project_from_yaml(folder: str | os.PathLike[str]) -> Crew:
     """The crew that a folder's `agents.yaml` and `tasks.yaml` describe. Tasks run in the order of the file."""
     root = Path(folder).resolve()
     place = yaml_folder(root) or root

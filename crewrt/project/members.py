@@ -4,13 +4,12 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
-from inspect import iscoroutinefunction, isfunction, signature
-from typing import Any, Literal, TypeVar, cast
+from inspect import iscoroutinefunction, isfunction
+from typing import Any, Literal, cast
 from weakref import WeakSet
 
 from crewrt.errors import ConfigurationError
-
-F = TypeVar("F", bound=Callable[..., Any])
+from crewrt.introspection import signature
 
 Kind = Literal[
     "agent", "task", "crew", "llm", "tool", "callback", "cache_handler", "output", "before_kickoff", "after_kickoff"
@@ -58,7 +57,7 @@ def needs_arguments(method: Callable[..., Any]) -> bool:
     return any(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
 
 
-def mark(method: F, kind: Kind) -> F:
+def mark[F: Callable[..., Any]](method: F, kind: Kind) -> F:
     if not isfunction(method):
         other = " To make a tool of a function, import tool from crewrt.tools." if kind == "tool" else ""
         raise ConfigurationError(f"@{kind} from crewrt.project goes on a method, with no arguments after it.{other}")
@@ -66,7 +65,7 @@ def mark(method: F, kind: Kind) -> F:
     return method
 
 
-def built_once(method: F, kind: Kind, finish: Callable[[Any, Any, str], Any] | None = None) -> F:
+def built_once[F: Callable[..., Any]](method: F, kind: Kind, finish: Callable[[Any, Any, str], Any] | None = None) -> F:
     """`finish(project, made, name)` completes what the method returns."""
     name = mark(method, kind).__name__
     if iscoroutinefunction(method):

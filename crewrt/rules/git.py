@@ -8,13 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from subprocess import PIPE
-from typing import Any, TypeVar
+from typing import Any
 
 from anyio import CancelScope
 
 from crewrt.rules.errors import GitError
-
-T = TypeVar("T")
 
 # The user's configuration is still read, for their name, their safe folders and how their work tree is written.
 _KEPT_VARIABLES = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM", "GIT_EXEC_PATH")
@@ -76,7 +74,7 @@ class Git:
         return await process.wait(), output, complaint.decode(errors="replace").strip()
 
 
-async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
+async def to_the_end[T](work: Coroutine[Any, Any, T]) -> T:
     """If the caller is cancelled, let the work finish first."""
     task = asyncio.create_task(work)
     try:

@@ -68,7 +68,7 @@ class WorkTree:
     git_dir: Path
 
     @classmethod
-    async def claim(cls, git: Git) -> "WorkTree":
+    async def claim(cls, git: Git) -> WorkTree:
         git_dir = Path((await git.text("rev-parse", "--absolute-git-dir")).removesuffix("\n"))
         tree = cls(replace(git, variables={"GIT_INDEX_FILE": str(git_dir / _SCRATCH / "index")}), git_dir)
         deadline = time.monotonic() + PATIENCE

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from crewrt.knowledge.waiting import SharedLock
 from crewrt.logs import standard_logger
@@ -14,8 +14,6 @@ from crewrt.rules.merging import parents_for
 from crewrt.rules.refs import BranchMoved, Refs, pending_note
 from crewrt.rules.repository import Edits, Repository, message_with
 from crewrt.threads import in_thread
-
-T = TypeVar("T")
 
 ATTEMPTS = 10
 
@@ -52,7 +50,7 @@ class Writer:
         self.repository, self.survey = repository, survey
         self._queue = SharedLock()
 
-    async def run(self, operation: Callable[[Turn], Awaitable[T]]) -> T:
+    async def run[T](self, operation: Callable[[Turn], Awaitable[T]]) -> T:
         """The lock orders our own writers. Plain git knows nothing of it, so a lost race starts the operation anew."""
         async with self._queue, locked(self.repository.own_dir) as lock:
             refs = Refs(self.repository, lock)

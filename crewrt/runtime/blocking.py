@@ -3,17 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError
-from typing import TypeVar
 
 from crewrt.errors import ConfigurationError, RunCancelledError
 from crewrt.events.bus import event_bus
 from crewrt.runtime.scope import Scope, active_scope
 from crewrt.threads import running_loop
 
-T = TypeVar("T")
 
-
-def block_on(work: Callable[[], Awaitable[T]], instead: str) -> T:
+def block_on[T](work: Callable[[], Awaitable[T]], instead: str) -> T:
     """From a thread of a run, join that run on its loop. From anywhere else, use a loop of our own."""
     refuse_to_block(instead)
     scope = active_scope.get()

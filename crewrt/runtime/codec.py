@@ -54,7 +54,7 @@ _MAPPINGS: dict[str, type] = {kind.__name__: kind for kind in (dict, collections
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
 _OWN_LISTS = {"BatchOutput": "crewrt.batch", "MapOutput": "crewrt.documents.output"}
 
-_classes: "WeakValueDictionary[str, type]" = WeakValueDictionary()
+_classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 
 
 class _Unstorable(Exception):

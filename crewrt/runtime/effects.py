@@ -3,7 +3,7 @@
 import asyncio
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from crewrt.runtime.jobs import outcome, start
 from crewrt.runtime.scope import host_scope
@@ -11,10 +11,8 @@ from crewrt.runtime.step import Step
 from crewrt.runtime.values import as_stored, describe_value, fingerprint_of
 from crewrt.threads import call_user
 
-T = TypeVar("T")
 
-
-class Effect(Step[T]):
+class Effect[T](Step[T]):
     replayable = True
     idempotent = False
     _has_acted = False
@@ -95,9 +93,9 @@ class UserStep(Effect[Any]):
 
 
 @overload
-async def step(name: str, function: Callable[..., Awaitable[T]], /, *args: Any, idempotent: bool = False) -> T: ...
+async def step[T](name: str, function: Callable[..., Awaitable[T]], /, *args: Any, idempotent: bool = False) -> T: ...
 @overload
-async def step(name: str, function: Callable[..., T], /, *args: Any, idempotent: bool = False) -> T: ...
+async def step[T](name: str, function: Callable[..., T], /, *args: Any, idempotent: bool = False) -> T: ...
 async def step(name: str, function: Callable[..., Any], /, *args: Any, idempotent: bool = False) -> Any:
     """Call `function(*args)` as a step of the current run, so that a resume returns its result without calling it."""
     from crewrt.runtime.copies import clone

@@ -7,12 +7,10 @@ from datetime import datetime, time
 from decimal import Decimal
 from itertools import chain, compress, islice, repeat
 from operator import attrgetter, is_, is_not
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel
-
-T = TypeVar("T")
 
 
 class Shortcut(NamedTuple):
@@ -48,7 +46,7 @@ def _compares_all(kind: Any) -> bool:
     return is_generated and all(field.compare for field in fields.values())
 
 
-def exactly(function: Callable[..., T], *arguments: Any) -> T:
+def exactly[T](function: Callable[..., T], *arguments: Any) -> T:
     """Call it with an `equal` that takes no shortcut."""
     context = copy_context()
     if current := shortcut.get():
@@ -72,7 +70,7 @@ def unequal_places(ones: list[Any], others: list[Any], start: int = 0) -> Iterat
     if equal(ones, others):
         return
     if len(ones) <= 16:
-        yield from (place for place, same in enumerate(map(equal, ones, others), start) if not same)
+        yield from (place for place, same in enumerate(map(equal, ones, others, strict=False), start) if not same)
     else:
         half = len(ones) // 2
         yield from unequal_places(ones[:half], others[:half], start)
@@ -82,7 +80,7 @@ def unequal_places(ones: list[Any], others: list[Any], start: int = 0) -> Iterat
 def _compare(one: Any, other: Any) -> bool:
     try:
         return bool(one == other)
-    except (TypeError, ValueError):  # arrays and the like compare item by item
+    except TypeError, ValueError:  # arrays and the like compare item by item
         return False
 
 
@@ -93,14 +91,14 @@ def _are_of_one_closed_model(items: list[BaseModel]) -> bool:
 def _all_same(ones: Iterable[Any], others: Iterable[Any], sample: int) -> bool:
     """Compare as many pairs, a level of depth at a time, so that the loops run in C."""
     ones, others = list(ones), list(others)
-    if all(map(is_, ones, others)):  # a clone shares its texts and numbers
+    if all(map(is_, ones, others, strict=False)):  # a clone shares its texts and numbers
         return True
     kinds = list(map(type, ones))
     if kinds != list(map(type, others)):
         return False
     if len(set(kinds)) == 1:
         return _all_same_of(kinds[0], ones, others, sample)
-    are_apart = list(map(is_not, ones, others))
+    are_apart = list(map(is_not, ones, others, strict=False))
     ones, others, kinds = (list(compress(each, are_apart)) for each in (ones, others, kinds))
     masks = ((kind, list(map(is_, kinds, repeat(kind)))) for kind in set(kinds))
     return all(_all_same_of(kind, [*compress(ones, mask)], [*compress(others, mask)], sample) for kind, mask in masks)

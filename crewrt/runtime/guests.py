@@ -19,7 +19,7 @@ from crewrt.threads import running_loop
 class Guest:
     """A step that user code started inside another. It shares that run's journal, stream, usage and cancellation."""
 
-    _siblings: "set[asyncio.Task[Any]]"
+    _siblings: set[asyncio.Task[Any]]
     _path = ""
     _place: Place | None = None
 
@@ -98,7 +98,7 @@ def run_apart(host: Scope, key: str, run_id: str, name: str, opening: Opening[An
             trace.fail_again(earlier)
         return await opening()
 
-    def note_outcome(task: "asyncio.Task[Any]") -> None:
+    def note_outcome(task: asyncio.Task[Any]) -> None:
         if host.is_open and not task.cancelled() and isinstance(error := task.exception(), Exception):
             _note_failure(host, Failure(trace, error, trace))
 

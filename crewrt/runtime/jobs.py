@@ -42,7 +42,7 @@ async def wait_for(job: Job) -> None:
         raise cancelled
 
 
-def _wake(waiter: "asyncio.Future[None]", _: object) -> None:
+def _wake(waiter: asyncio.Future[None], _: object) -> None:
     if not waiter.done():
         waiter.set_result(None)
 

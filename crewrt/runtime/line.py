@@ -18,7 +18,7 @@ class Line:
         self._expected = set(self._places)
         self._turns: dict[Place, asyncio.Event] = {}
 
-    def join(self, place: Place, task: "asyncio.Task[Any]") -> None:
+    def join(self, place: Place, task: asyncio.Task[Any]) -> None:
         if place not in self._expected:
             insort(self._places, place)
         self._expected.discard(place)

@@ -3,15 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from crewrt.runtime.scope import Scope
 from crewrt.runtime.step import Pause, Step
 
-T = TypeVar("T")
 
-
-async def perform_together(parent: Scope, children: Mapping[str, Step[T]]) -> list[T]:
+async def perform_together[T](parent: Scope, children: Mapping[str, Step[T]]) -> list[T]:
     """Run keyed steps at once. A pause lets the others finish; an error cancels them and surfaces alone."""
     if len(children) == 1:
         [(key, step)] = children.items()

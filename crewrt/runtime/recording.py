@@ -4,24 +4,22 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol
 
 from crewrt.errors import ResumeMismatchError
 from crewrt.runtime.journal import Record
 from crewrt.runtime.scope import Scope
 from crewrt.usage import UsageMetrics
 
-T = TypeVar("T")
-
 
 class Ledger(Protocol):
     """Keeps what a step writes outside its result, and writes that again when the step is replayed."""
 
-    def entries_of(self, step: "Recording[Any]") -> list[Any]: ...
-    def redo(self, step: "Recording[Any]", entries: list[Any]) -> None: ...
+    def entries_of(self, step: Recording[Any]) -> list[Any]: ...
+    def redo(self, step: Recording[Any], entries: list[Any]) -> None: ...
 
 
-class Recording(Scope, Generic[T]):
+class Recording[T](Scope):
     kind: ClassVar[str]
     replayable: ClassVar[bool] = False
     """Its result is recorded and returned on resume. Other steps run again, and their children replay."""

@@ -1,12 +1,9 @@
 """Take a finished call's result through its after-hooks, so that one which asks a person does not repeat the call."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from crewrt.runtime.step import Pause, Step
-
-T = TypeVar("T")
-Hook = TypeVar("Hook")
 
 
 def held_by(step: Step[Any]) -> Any:
@@ -15,7 +12,7 @@ def held_by(step: Step[Any]) -> Any:
     return earlier and earlier.get("held")
 
 
-async def reviewed(
+async def reviewed[T, Hook](
     step: Step[T], call: Callable[[], Awaitable[T]], hooks: Sequence[Hook], consult: Callable[[Hook, T], Awaitable[T]]
 ) -> T:
     """A pause saves the result as the earlier hooks left it, and a resume goes on with the hook that asked."""

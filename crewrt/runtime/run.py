@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from crewrt import events
 from crewrt.errors import HumanFeedbackPending, NestingLimitError
@@ -19,18 +19,17 @@ from crewrt.threads import running_loop
 if TYPE_CHECKING:
     from crewrt.runtime.answers import HumanRequest
 
-T = TypeVar("T")
 
 DEEPEST_NESTING = 50
 
-Opening = Callable[[], Awaitable[tuple[Journal, Step[T]]]]
+type Opening[T] = Callable[[], Awaitable[tuple[Journal, Step[T]]]]
 """Claims a run's journal and plans its top step."""
 
 
 class Run:
     """One kickoff or resume in progress. `event_bus.runs()` lists them."""
 
-    task: "asyncio.Task[Any]"
+    task: asyncio.Task[Any]
     journal: Journal
     depth = 0
     callers: tuple[tuple[str, str], ...] = ()
@@ -72,7 +71,7 @@ class Run:
             self.status_if_cancelled = status
             self.cancel()
 
-    async def _drive(self, opening: Opening[T]) -> T:
+    async def _drive[T](self, opening: Opening[T]) -> T:
         self.journal, step = await opening()
         del opening
         root = Scope.root(self)
@@ -90,7 +89,7 @@ class Run:
             if not self.cancelled:
                 await self.audience.catch_up()
 
-    async def _perform(self, root: Scope, step: Step[T]) -> T:
+    async def _perform[T](self, root: Scope, step: Step[T]) -> T:
         status: Status = "failed"
         try:
             result = await step.perform(root, step.kind)

@@ -39,15 +39,15 @@ class Cast:
 class Pieces:
     """The text that one network read brought. It becomes chunks or events only when someone reads it."""
 
-    scope: "Scope"
+    scope: Scope
     kind: TextKind
     texts: Sequence[str]
     first_seq: int
 
-    def event_class(self) -> "type[events.LLMStreamChunkEvent | events.LLMThinkingChunkEvent]":
+    def event_class(self) -> type[events.LLMStreamChunkEvent | events.LLMThinkingChunkEvent]:
         return events.LLMStreamChunkEvent if self.kind == "text" else events.LLMThinkingChunkEvent
 
-    def as_events(self) -> "list[events.BaseEvent]":
+    def as_events(self) -> list[events.BaseEvent]:
         template, scope = template_of(self.event_class()), self.scope
         shared, build = {**template.defaults, **scope.place(), "call_id": scope.call_id, "time": time()}, template.build
         return [build({**shared, "chunk": text, "seq": seq}) for seq, text in enumerate(self.texts, self.first_seq)]
@@ -56,7 +56,7 @@ class Pieces:
 class Observer(Protocol):
     """Hears the events of one step and of all below it, at once. It must neither block nor raise."""
 
-    def hear(self, event: "events.BaseEvent") -> None: ...
+    def hear(self, event: events.BaseEvent) -> None: ...
 
 
 class Reader(Protocol):
@@ -66,7 +66,7 @@ class Reader(Protocol):
     step: Any
     """The one that it reads, once that is planned."""
 
-    def hear(self, event: "events.BaseEvent") -> None: ...
+    def hear(self, event: events.BaseEvent) -> None: ...
     def take(self, pieces: Pieces) -> None: ...
     async def room(self) -> None: ...
 
@@ -81,7 +81,7 @@ class Setback(Protocol):
 class Scope:
     run: "Run"
     path: str
-    parent: "Scope | None"
+    parent: Scope | None
     cast: Cast
     observers: tuple[Observer, ...]
     readers: tuple[Reader, ...]
@@ -97,14 +97,14 @@ class Scope:
     accounts: Any = None
     """Spending against its budgets, once a model is called below it."""
     is_open = True
-    guests: "set[asyncio.Task[Any]] | None" = None
+    guests: set[asyncio.Task[Any]] | None = None
     """Kickoffs and steps that user code started from here, and that are still going."""
     line: "Line | None" = None
     """Those of them that had finished in an earlier attempt, in the order that they did."""
     guest_paused = False
-    failed_guests: "Sequence[Setback]" = ()
+    failed_guests: Sequence[Setback] = ()
     """Those whose errors its code may yet let through."""
-    handled_guests: "Sequence[Setback]" = ()
+    handled_guests: Sequence[Setback] = ()
     """Those whose errors its code has gone on from, so that a resume raises them again."""
     broke_off = False
     own_task: object = None
@@ -153,7 +153,7 @@ class Scope:
             failure.record()
         self.handled_guests, self.failed_guests = [*self.handled_guests, *self.failed_guests], ()
 
-    def lineage(self) -> "Iterator[Scope]":
+    def lineage(self) -> Iterator[Scope]:
         """This scope, then each one around it."""
         scope: Scope | None = self
         while scope is not None:
@@ -183,7 +183,7 @@ class Scope:
         parent = self.parent.path if self.parent else None
         return {"run_id": self.run.run_id, "path": self.path, "parent": parent or None, **self.cast.names}
 
-    def emit(self, cls: "type[events.BaseEvent]", **fields: Any) -> None:
+    def emit(self, cls: type[events.BaseEvent], **fields: Any) -> None:
         run = self.run
         run.seq += 1
         receivers = run.audience.receivers(cls)
@@ -193,7 +193,7 @@ class Scope:
             values["seq"], values["time"] = run.seq, time()
             self._deliver(receivers, self.source, template.build(values))
 
-    def adopt(self, source: object, event: "events.BaseEvent") -> None:
+    def adopt(self, source: object, event: events.BaseEvent) -> None:
         """Emit a user's own event as one of this step's, from any thread."""
         if running_loop() is not self.run.loop:
             self.run.loop.call_soon_threadsafe(self.adopt, source, event)
@@ -202,7 +202,7 @@ class Scope:
         event = event.model_copy(update={"seq": self.run.seq, **self.place()})
         self._deliver(self.run.audience.receivers(type(event)), source, event)
 
-    def _deliver(self, receivers: "Receivers | None", source: object, event: "events.BaseEvent") -> None:
+    def _deliver(self, receivers: "Receivers | None", source: object, event: events.BaseEvent) -> None:
         for observer in self.observers:
             observer.hear(event)
         if receivers:

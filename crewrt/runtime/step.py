@@ -4,7 +4,7 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from crewrt import events
 from crewrt.errors import ExecutionTimeoutError, FatalError, HumanFeedbackPending
@@ -13,14 +13,12 @@ from crewrt.runtime.recording import Recording
 from crewrt.runtime.scope import Cast, Reader, Scope, active_scope, in_service
 from crewrt.runtime.values import as_shown
 
-T = TypeVar("T")
-
 
 class Pause(BaseException):
     """Unwinds a run that waits for a person. It is no `Exception`, so that user code does not swallow it."""
 
 
-class Step(Recording[T], ABC):
+class Step[T](Recording[T], ABC):
     """Subclasses say what to do and which events to emit. `perform` gives the step a path, a record and an outcome."""
 
     completed_type: ClassVar[str] = "step_completed"
@@ -33,7 +31,7 @@ class Step(Recording[T], ABC):
     own_reader: Reader | None = None
     held: dict[str, Any] | None = None
     """A result whose after-hooks wait for a person."""
-    _blamed: "tuple[int, Step[Any]] | None" = None
+    _blamed: tuple[int, Step[Any]] | None = None
     _announced = False
 
     @abstractmethod
@@ -161,7 +159,7 @@ class Step(Recording[T], ABC):
             self._blame(error)
             raise
 
-    def culprit_for(self, error: BaseException) -> "Step[Any] | None":
+    def culprit_for(self, error: BaseException) -> Step[Any] | None:
         """The outermost step in it that would be replayed, and so must fail again for the error to come again."""
         return self._blamed[1] if self._blamed and self._blamed[0] == id(error) else None
 

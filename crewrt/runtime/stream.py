@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 from crewrt import events
 from crewrt.runtime.chunks import StreamChunk, as_chunks
@@ -14,9 +14,6 @@ from crewrt.runtime.jobs import Job, outcome, wait_for
 from crewrt.runtime.scope import Pieces
 from crewrt.runtime.step import Step
 from crewrt.usage import Charge, UsageMetrics, total_usage
-
-T = TypeVar("T")
-Item = TypeVar("Item")
 
 BUFFER = 256
 """How many chunks and events may wait for the reader before the run waits too."""
@@ -35,7 +32,7 @@ class Buffer:
     arrived: asyncio.Event = field(default_factory=asyncio.Event)
     has_room: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def hear(self, event: "events.BaseEvent") -> None:
+    def hear(self, event: events.BaseEvent) -> None:
         if event.type == "llm_stream_reset":
             self.texts.pop(event.path, None)
         self._put(event, 1)
@@ -50,19 +47,19 @@ class Buffer:
             self.has_room.clear()
             await self.has_room.wait()
 
-    def drain(self) -> "deque[events.BaseEvent | Pieces]":
+    def drain(self) -> deque[events.BaseEvent | Pieces]:
         items, self.items, self.size = self.items, deque(), 0
         self.has_room.set()
         return items
 
-    def _put(self, item: "events.BaseEvent | Pieces", size: int) -> None:
+    def _put(self, item: events.BaseEvent | Pieces, size: int) -> None:
         if not self.discarding:
             self.items.append(item)
             self.size += size
             self.arrived.set()
 
 
-class RunStream(Generic[T]):
+class RunStream[T]:
     """Iterate over it for chunks, or over `events()`; then `await result()`. Leaving its block cancels the run."""
 
     def __init__(self, start: Callable[[Buffer], Job], *, drafts: bool = False) -> None:
@@ -130,14 +127,14 @@ class RunStream(Generic[T]):
         self._buffer.drain()
         return await outcome(self.start())  # type: ignore[no-any-return]
 
-    def __aiter__(self) -> "Cursor[StreamChunk]":
+    def __aiter__(self) -> Cursor[StreamChunk]:
         return Cursor(self, self._chunks, as_chunks)
 
     def events(self) -> "Cursor[events.BaseEvent]":
         """The run's events, text included, in place of its chunks."""
         return Cursor(self, self._events, _as_events)
 
-    async def read(self, patience: float | None = None) -> "deque[Any] | None":
+    async def read(self, patience: float | None = None) -> deque[Any] | None:
         """The events and pieces of text since the last read: none if `patience` runs out, and None at the end."""
         job, buffer = self.start(), self._buffer
         if not (buffer.items or job.task.done()):
@@ -151,7 +148,7 @@ class RunStream(Generic[T]):
         return None if job.task.done() and not buffer.items else buffer.drain()
 
 
-class Cursor(Generic[Item]):
+class Cursor[Item]:
     """Not an async generator, so a `break` leaves nothing to finalise and the next loop continues from there."""
 
     __slots__ = ("_convert", "_ready", "_stream")
@@ -177,7 +174,7 @@ class Cursor(Generic[Item]):
         return ready.popleft()
 
 
-class BlockingStream(Generic[T]):
+class BlockingStream[T]:
     """What `kickoff_sync` returns when `stream=True`. The run advances while this is iterated."""
 
     def __init__(self, stream: RunStream[T]) -> None:
@@ -212,7 +209,7 @@ def _abandon(job: Job) -> None:
         job.task.get_loop().call_soon_threadsafe(job.cancel)
 
 
-def _as_events(item: "events.BaseEvent | Pieces") -> "Sequence[events.BaseEvent]":
+def _as_events(item: events.BaseEvent | Pieces) -> Sequence[events.BaseEvent]:
     return item.as_events() if isinstance(item, Pieces) else (item,)
 
 

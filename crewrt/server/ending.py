@@ -30,7 +30,7 @@ class Ending:
     pending: HumanFeedbackPending | None = None
 
     @classmethod
-    def of(cls, task: "asyncio.Task[Any]", run_id: str) -> Self:
+    def of(cls, task: asyncio.Task[Any], run_id: str) -> Self:
         if task.cancelled():
             return cls("cancelled")
         outcome = task.exception() or task.result()

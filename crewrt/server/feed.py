@@ -29,7 +29,7 @@ class Feed:
         self.encoder = Encoder(detailed=detailed)
         self._waiters: list[asyncio.Future[None]] = []
 
-    def hear(self, event: "events.BaseEvent") -> None:
+    def hear(self, event: events.BaseEvent) -> None:
         if event.type == "llm_call_started":
             self.prompts[event.path] = event.messages  # type: ignore[attr-defined]
         if event.type != "run_paused":  # it is sent once the run can be resumed
@@ -75,7 +75,7 @@ class Feed:
             found[-1] = found[-1].since(0)  # a copy, as the last may grow
         return found
 
-    def change(self) -> "asyncio.Future[None]":
+    def change(self) -> asyncio.Future[None]:
         """Done at the next entry or the close. Its holder may also finish it, to stop waiting."""
         waiter = asyncio.get_running_loop().create_future()
         if len(self._waiters) % 64 == 63:  # in a silent run, each heartbeat leaves a finished waiter behind

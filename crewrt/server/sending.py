@@ -2,7 +2,7 @@
 
 import json
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 from aiohttp import web
 from pydantic import BaseModel, ValidationError
@@ -11,8 +11,6 @@ from crewrt.definition import list_problems
 from crewrt.server.callers import Caller, Refusal
 from crewrt.server.runs import Runs
 
-M = TypeVar("M", bound=BaseModel)
-
 RUNS = web.AppKey("crewrt_runs", Runs)
 CALLER = web.RequestKey("crewrt_caller", Caller)
 
@@ -20,7 +18,7 @@ DEEPEST = 100
 _ALL_BUT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 
 
-async def read_body(request: web.Request, model: type[M]) -> M:
+async def read_body[M: BaseModel](request: web.Request, model: type[M]) -> M:
     settings = request.app[RUNS].settings
     limit = settings.max_body_bytes
     too_large = Refusal(413, "too_large", f"A request's body may have at most {limit:,} bytes.")
@@ -50,7 +48,7 @@ def _check_extent(body: bytes, most_values: int) -> None:
         raise Refusal(400, "invalid_request", f"A request's body may be nested at most {DEEPEST} levels deep.")
 
 
-def read_query(request: web.Request, model: type[M]) -> M:
+def read_query[M: BaseModel](request: web.Request, model: type[M]) -> M:
     try:
         return model.model_validate(dict(request.query))
     except ValidationError as error:

@@ -85,7 +85,7 @@ class ServedRun:
         assert isinstance(job, Run)
         self.job, self.feed.is_open, first_id = job, True, self.feed.last_id
 
-        def ended(task: "asyncio.Task[Any]") -> None:
+        def ended(task: asyncio.Task[Any]) -> None:
             self.job = None
             if self.feed.last_id == first_id and not task.cancelled() and task.exception():
                 self.feed.close()  # it never began, and `begun` raises why

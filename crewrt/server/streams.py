@@ -21,16 +21,14 @@ SSE_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-store",
 HEARTBEAT = b": heartbeat\n\n"
 
 
-def sse_events(
-    run: RunStream[Any], *, heartbeat_seconds: float = 15, detailed: bool = False
-) -> AsyncGenerator[bytes, None]:
+def sse_events(run: RunStream[Any], *, heartbeat_seconds: float = 15, detailed: bool = False) -> AsyncGenerator[bytes]:
     """The body of a server-sent event stream. Reading it starts the run, and closing it cancels the run."""
     if heartbeat_seconds <= 0:
         raise ConfigurationError(f"heartbeat_seconds must be more than 0, but is {heartbeat_seconds}.")
     return _frames(_batches(run, heartbeat_seconds, detailed))
 
 
-async def json_events(run: RunStream[Any], *, detailed: bool = False) -> AsyncGenerator[str, None]:
+async def json_events(run: RunStream[Any], *, detailed: bool = False) -> AsyncGenerator[str]:
     """Each event as JSON text, for a WebSocket. Reading it starts the run, and closing it cancels the run."""
     async with aclosing(_batches(run, None, detailed)) as batches:
         async for entries in batches:
@@ -39,7 +37,7 @@ async def json_events(run: RunStream[Any], *, detailed: bool = False) -> AsyncGe
                     yield text
 
 
-async def _frames(batches: AsyncGenerator[list[Entry], None]) -> AsyncGenerator[bytes, None]:
+async def _frames(batches: AsyncGenerator[list[Entry]]) -> AsyncGenerator[bytes]:
     next_id = 1
     async with aclosing(batches):
         async for entries in batches:
@@ -48,7 +46,7 @@ async def _frames(batches: AsyncGenerator[list[Entry], None]) -> AsyncGenerator[
             yield "".join([entry.as_sse() for entry in entries]).encode() or HEARTBEAT
 
 
-async def _batches(run: RunStream[Any], patience: float | None, detailed: bool) -> AsyncGenerator[list[Entry], None]:
+async def _batches(run: RunStream[Any], patience: float | None, detailed: bool) -> AsyncGenerator[list[Entry]]:
     """An empty batch means that nothing came in time. The last one says how the run ended."""
     try:
         job = _start_without_console(run)

@@ -38,18 +38,18 @@ class Entry:
     first_id: int = 0
 
     @classmethod
-    def of(cls, type: str, /, **fields: Any) -> "Entry":
+    def of(cls, type: str, /, **fields: Any) -> Entry:
         return cls(type, fields.get("path", ""), _dumps({"type": type, **fields}))
 
     @classmethod
-    def of_texts(cls, type: str, texts: Sequence[str], **fields: Any) -> "Entry":
+    def of_texts(cls, type: str, texts: Sequence[str], **fields: Any) -> Entry:
         return cls(type, fields["path"], _dumps({"type": type, **fields})[:-1] + ',"chunk":', texts)
 
     @property
     def count(self) -> int:
         return len(self.texts) or 1
 
-    def since(self, first_id: int) -> "Entry":
+    def since(self, first_id: int) -> Entry:
         skipped = max(first_id - self.first_id, 0)
         return Entry(self.type, self.path, self.data, self.texts[skipped:], self.first_id + skipped)
 
@@ -80,7 +80,7 @@ class Encoder:
             head = self._heads[scope.path, pieces.kind] = Entry.of_texts(kind, (), **place)
         return Entry(head.type, head.path, head.data, pieces.texts)
 
-    def event(self, event: "events.BaseEvent") -> Entry:
+    def event(self, event: events.BaseEvent) -> Entry:
         values = event.__dict__
         fields = self._place(values)
         names = _names(type(event), self.detailed, self.detailed or not is_inside_a_check(event.parent))
@@ -98,7 +98,7 @@ class Encoder:
         kind = "_".join(event.type.split())
         try:
             return Entry.of(kind, **fields)
-        except (ValueError, RecursionError):  # an observer must not break its run
+        except ValueError, RecursionError:  # an observer must not break its run
             return Entry.of(kind, **self._place(values))
 
     def _place(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -109,7 +109,7 @@ class Encoder:
 
 
 @cache
-def _names(cls: "type[events.BaseEvent]", detailed: bool, with_results: bool) -> tuple[str, ...]:
+def _names(cls: type[events.BaseEvent], detailed: bool, with_results: bool) -> tuple[str, ...]:
     own = [name for name in cls.model_fields if name not in events.BaseEvent.model_fields]
     if not cls.__module__.startswith("crewrt."):  # the app's own event
         return tuple(name for name in own if not cls.model_fields[name].exclude)

@@ -23,7 +23,7 @@ class Write:
     """`create` and `claim` begin an epoch. An `append` is refused unless its claim still holds the run."""
 
     action: Literal["create", "claim", "append"]
-    claim: "StoreClaim"
+    claim: StoreClaim
     records: Sequence[bytes]
     status: Status | None
     header: Header | None = None
@@ -52,7 +52,7 @@ class Refused(Exception):
 
 
 class StoreClaim:
-    def __init__(self, store: "ClaimingStore", run_id: str, epoch: int) -> None:
+    def __init__(self, store: ClaimingStore, run_id: str, epoch: int) -> None:
         self.store, self.run_id, self.epoch = store, run_id, epoch
         self.serial = next(_serials)
 
@@ -61,7 +61,7 @@ class StoreClaim:
         """Names the process, and this claim within it."""
         return f"{self.store.owner}/{self.serial}"
 
-    def append(self, records: list[bytes], status: Status | None = None) -> "asyncio.Future[None]":
+    def append(self, records: list[bytes], status: Status | None = None) -> asyncio.Future[None]:
         return self.store.queue(Write("append", self, records, status))
 
 
@@ -169,7 +169,7 @@ class ClaimingStore(ABC):
             self._claims.remove(claim)
             self._leave()
 
-    def queue(self, write: Write | None) -> "asyncio.Future[None]":
+    def queue(self, write: Write | None) -> asyncio.Future[None]:
         done = asyncio.get_running_loop().create_future()
         self._queued.append((write, done))
         if self._writer is None:

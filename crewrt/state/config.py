@@ -31,7 +31,7 @@ SAVING_EVENTS = (
 
 _ADDRESS = re.compile(r"://|(?:^|\s)(?:host|dbname|user|password)=|^[^/\\]+:[^/\\]*@")
 
-shared_store: "ContextVar[CheckpointConfig | None]" = ContextVar("crewrt_shared_store", default=None)
+shared_store: ContextVar[CheckpointConfig | None] = ContextVar("crewrt_shared_store", default=None)
 """On a worker it takes the place of the default folder, which no other worker could read."""
 
 
@@ -44,7 +44,7 @@ class CheckpointConfig(Definition):
 
     _where: str = ""
 
-    def __init__(self, location: "str | os.PathLike[str] | None" = None, **fields: Any) -> None:
+    def __init__(self, location: str | os.PathLike[str] | None = None, **fields: Any) -> None:
         if is_postgres(location):
             fields.setdefault("provider", state.PostgresProvider())
         super().__init__(location=location, **fields)

@@ -24,17 +24,17 @@ EVENT_TYPES = {
 
 @dataclass(eq=False, slots=True)
 class EventNode:
-    event: "events.BaseEvent"
-    parent: "EventNode | None" = field(default=None, repr=False)
+    event: events.BaseEvent
+    parent: EventNode | None = field(default=None, repr=False)
     """The start of the step that this happened in. A step's start and end have the same parent."""
-    children: "list[EventNode]" = field(default_factory=list, repr=False)
-    previous: "EventNode | None" = field(default=None, repr=False)
-    next: "EventNode | None" = field(default=None, repr=False)
-    started: "EventNode | None" = field(default=None, repr=False)
+    children: list[EventNode] = field(default_factory=list, repr=False)
+    previous: EventNode | None = field(default=None, repr=False)
+    next: EventNode | None = field(default=None, repr=False)
+    started: EventNode | None = field(default=None, repr=False)
     """On a step's end, its start."""
-    ended: "EventNode | None" = field(default=None, repr=False)
+    ended: EventNode | None = field(default=None, repr=False)
 
-    def descendants(self) -> "Iterator[EventNode]":
+    def descendants(self) -> Iterator[EventNode]:
         for child in self.children:
             yield child
             yield from child.descendants()
@@ -43,14 +43,14 @@ class EventNode:
 class EventRecord:
     """Give it events in order, from a stream or a subscription. Those of different runs are not linked."""
 
-    def __init__(self, initial: "Iterable[events.BaseEvent]" = ()) -> None:
+    def __init__(self, initial: Iterable[events.BaseEvent] = ()) -> None:
         self.nodes: list[EventNode] = []
         self._starts: dict[tuple[str, str | None], EventNode] = {}
         self._last: dict[str, EventNode] = {}
         for event in initial:
             self.add(event)
 
-    def add(self, event: "events.BaseEvent") -> EventNode:
+    def add(self, event: events.BaseEvent) -> EventNode:
         node = EventNode(event, previous=self._last.get(event.run_id))
         if node.previous:
             node.previous.next = node

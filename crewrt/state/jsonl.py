@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from pydantic_core import to_json
@@ -30,8 +30,6 @@ from crewrt.state.json_lines import (
 from crewrt.state.local import LocalStore, make_private_folder
 from crewrt.state.store import FORMAT_VERSION, DocumentWrite, Store
 from crewrt.threads import in_thread
-
-T = TypeVar("T")
 
 
 class JsonProvider:
@@ -158,7 +156,7 @@ class JsonStore(LocalStore):
 
         return await self._on_disk(read)
 
-    async def _on_disk(self, work: Callable[..., T], *arguments: Any) -> T:
+    async def _on_disk[T](self, work: Callable[..., T], *arguments: Any) -> T:
         try:
             return await in_thread(work, *arguments)
         except OSError as error:

@@ -32,7 +32,7 @@ class ReplayLLM(CustomLLM):
     strict: bool = True
     """A request that differs from the saved one fails. Otherwise it gets the reply of the step at the same path."""
 
-    def __init__(self, state: "RuntimeState | str | os.PathLike[str]", **settings: Any) -> None:
+    def __init__(self, state: RuntimeState | str | os.PathLike[str], **settings: Any) -> None:
         """`state` may be the path of a file that holds `RuntimeState.to_json()`."""
         if not isinstance(state, RuntimeState):
             state = _read_run(state)

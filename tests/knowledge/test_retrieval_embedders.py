@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
@@ -66,8 +68,8 @@ def test_an_embedder_that_cannot_work_is_refused_at_once(given, message):
         Memory(embedder=given)
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="onnxruntime has no build for it")
 async def test_minilm_finds_what_shares_no_word_with_the_question():
-    pytest.importorskip("tokenizers")
     lexical, hybrid = Memory(), Memory(embedder="local")
     for memory in (lexical, hybrid):
         for text in ("The physician prescribed antibiotics", "Our invoice is overdue", "It snowed all night. " * 200):
