@@ -72,7 +72,7 @@ class Config(dict[str, Any]):
         return self._document.origin  # in CrewAI it is still the path during __init__, and projects open it there
 
     def get(self, name: str, default: Any = None, /) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
+        return self[name] if name in self else default
 
     def values(self) -> Any:
         return dict(self).values()
