@@ -21,6 +21,7 @@ PEERS = {
     "pydantic_ai": ["pydantic-ai-slim[openai,anthropic,google]==2.85.*"],
     "crewai": ["crewai==1.15.*"],
 }
+OLDER_PYTHON = {"crewai": "3.13"}  # the newest that it installs on
 OURS = ["floor", "crewrt", "crewrt_observed"]
 NO_TELEMETRY = {
     "CREWAI_DISABLE_TELEMETRY": "true",
@@ -39,11 +40,12 @@ def python_for(runtime):
         return sys.executable
     folder = ROOT / "benchmarks" / ".peers" / runtime
     python = folder / "bin" / "python"
-    ready, wanted = folder / "ready", " ".join(PEERS[runtime])
+    interpreter = OLDER_PYTHON.get(runtime, sys.executable)
+    ready, wanted = folder / "ready", " ".join([interpreter, *PEERS[runtime]])
     if not (ready.exists() and ready.read_text("utf-8") == wanted):
         print(f"Installing {runtime}", file=sys.stderr)
         uv = [sys.executable, "-m", "uv", "--quiet"]
-        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
+        subprocess.run([*uv, "venv", "--clear", "--python", interpreter, folder], check=True)
         subprocess.run([*uv, "pip", "install", "--compile-bytecode", "--python", python, *PEERS[runtime]], check=True)
         ready.write_text(wanted, "utf-8")
     return python
