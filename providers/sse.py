@@ -112,7 +112,7 @@ def parse_json(data: bytes) -> Any:
             lenient = json.loads(data.decode(errors="replace"))
             return from_json(json.dumps(lenient, ensure_ascii=False).encode(errors="replace"))
     except (RecursionError, ValueError) as error:
-        if "recursion" not in str(error):
+        if isinstance(error, ValueError) and "recursion limit" not in str(error):
             raise
     raise LLMError("The server sent JSON that is nested over the limit of 200 levels. Ask for a flatter answer.")
 

@@ -243,10 +243,6 @@ def _loaded_classes() -> Iterator[type]:
                 seen.add(id(cls))
                 todo.append(cls)
                 is_record = issubclass(cls, tuple) and hasattr(cls, "_fields")
-                if (
-                    is_record
-                    or issubclass(cls, Enum)
-                    or BaseModel in cls.__mro__
-                    or hasattr(cls, "__dataclass_fields__")
-                ):
+                is_model = type.__subclasscheck__(BaseModel, cls)  # runs no code of the metaclasses
+                if is_record or is_model or issubclass(cls, Enum) or hasattr(cls, "__dataclass_fields__"):
                     yield cls
